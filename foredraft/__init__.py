@@ -1,0 +1,29 @@
+"""Exact speculative decoding. The public names are those below, described in docs/api.md."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `foredraft --help` doesn't wait for torch.
+_EXPORTS = {
+    "api.engine": ["Engine", "Result", "load"],
+    "engine.budget": ["Allowance"],
+    "engine.counters": ["GenerationCounters"],
+    "engine.drafter": ["CandidateGenerator", "Target"],
+    "engine.errors": ["DrafterError", "ForedraftError", "InputError", "ModelError", "UnsupportedModelError"],
+    "engine.tree": ["Tree"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'foredraft' has no attribute {name!r}")
+    return getattr(import_module(f"foredraft.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What users call, assembled from the engine, the drafters and the backends."""

@@ -1,0 +1,216 @@
+"""`foredraft.load`, and the text-in, text-out engine that it returns."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from foredraft.api.backends import as_target, load_backend
+from foredraft.api.checkpoint import Checkpoint
+from foredraft.api.prompts import Prompt, encode, is_batch
+from foredraft.candidates.registry import Draft, check_spec, make_drafter
+from foredraft.engine.budget import make_budget
+from foredraft.engine.counters import GenerationCounters
+from foredraft.engine.drafter import Target
+from foredraft.engine.errors import InputError
+from foredraft.engine.loop import Loop, check_prompt
+from foredraft.engine.prefix_cache import PrefixCache
+from foredraft.engine.request import FinishReason, Request
+from foredraft.engine.sampler import Processor, Sampler, Sampling, require_count
+from foredraft.engine.selector import Selector
+from foredraft.engine.text import TextStream
+
+DEFAULT_PREFIX_CACHE = 512 << 20
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    """Without special tokens, and up to any stop string."""
+    tokens: list[int]
+    """All the new tokens, an end token or a stop string's included."""
+    finish_reason: FinishReason
+    counters: GenerationCounters
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Sampling):
+    """The keyword arguments of `Engine.generate` and `Engine.stream`."""
+
+    max_new_tokens: int = 256
+    stop: str | Sequence[str] = ()
+    end_tokens: Sequence[int] | None = None
+    """None for the model's own."""
+    raw: bool = False
+    prediction: str | None = None
+    """Text that the answer is likely to repeat, such as the file being edited."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("max_new_tokens", self.max_new_tokens, 0)
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise InputError(f"stop must be text that is not empty, or a list of such, not {self.stop!r}")
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return self.stop if isinstance(self.stop, (list, tuple)) else () if self.stop is None else [self.stop]  # type: ignore[list-item]
+
+
+@dataclass(eq=False)
+class TextRequest(Request):
+    """A request that turns its tokens into text as they are committed."""
+
+    text: TextStream = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stop_rules = [TextRequest._reaches_stop_string]  # type: ignore[list-item]
+
+    def _reaches_stop_string(self) -> bool:
+        return self.tokens[-1] not in self.end_tokens and self.text.push(self.tokens[-1])
+
+    def take_text(self) -> str:
+        """The text that is new since the last call."""
+        return self.text.take(final=self.finish_reason is not None)
+
+    def result(self) -> Result:
+        assert self.finish_reason is not None
+        self.text.flush()
+        return Result(self.text.text, self.new_tokens, self.finish_reason, self.counters)
+
+
+class Stream(Iterator[str]):
+    """An answer's text, piece by piece. `result` is set once the last piece has been taken."""
+
+    def __init__(self, loop: Loop, request: TextRequest) -> None:
+        self.result: Result | None = None
+        self._request = request
+        self._steps = loop.run([request])
+
+    def __next__(self) -> str:
+        for _ in self._steps:
+            if piece := self._request.take_text():
+                return piece
+        self.result = self._request.result()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop early and free the cache."""
+        self._steps.close()
+
+
+class Engine:
+    """A model with its tokenizer and drafter. Threads may share one."""
+
+    def __init__(
+        self,
+        target: Target,
+        generation_config: Any,
+        *,
+        draft: Draft = "auto",
+        budget: int | None = None,
+        prefix_cache: int = DEFAULT_PREFIX_CACHE,
+        backend_reason: str | None = None,
+        encoder_decoder: bool = False,
+    ) -> None:
+        require_count("prefix_cache", prefix_cache, 0)
+        self.target, self.backend, self.tokenizer = target, target.backend, target.tokenizer
+        self.backend_reason = backend_reason
+        """Why `backend="auto"` didn't pick the native backend."""
+        self.budget = make_budget(budget, self.backend)
+        self.drafter = make_drafter(draft, target)
+        self.prefixes = PrefixCache(self.backend, prefix_cache) if prefix_cache else None
+        ends = generation_config.eos_token_id
+        self.end_tokens = frozenset(ends if isinstance(ends, list) else [ends, self.tokenizer.eos_token_id]) - {None}
+        self._decoder_start = generation_config.decoder_start_token_id if encoder_decoder else None
+
+    def generate(self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 1, **options: Any) -> Any:
+        """The `Result` for a prompt, or a list of them for a list, `batch_size` at a time."""
+        settings = Options(**options)
+        prompts: Any = prompt if is_batch(prompt) else [prompt]
+        requests = [self.request(each, settings) for each in prompts]
+        results = [request.result() for request in self.run(requests, batch_size=batch_size)]
+        return results if is_batch(prompt) else results[0]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        return Stream(self.loop(), self.request(prompt, Options(**options)))
+
+    def request(
+        self, prompt: Prompt, options: Options, *, sample: int = 0, processors: Sequence[Processor] = ()
+    ) -> TextRequest:
+        """A checked request, ready for a loop."""
+        tokens, templated = encode(prompt, self.tokenizer, raw=options.raw)
+        check_prompt(tokens, self.backend)
+        hints, source = [], None
+        if self._decoder_start is not None:
+            hints, source, tokens = [tokens], tokens, [self._decoder_start]
+        if options.prediction:
+            hints.append(encode(options.prediction, self.tokenizer, raw=True)[0])
+        return TextRequest(
+            tokens,
+            options.max_new_tokens,
+            sampler=Sampler(options, sample, processors),
+            end_tokens=self.end_tokens if options.end_tokens is None else frozenset(options.end_tokens),
+            source=source,
+            hints=hints,
+            text=TextStream(self.decode, () if templated else tokens, options.stop_strings),
+        )
+
+    def loop(self, *, batch_size: int = 1, selector: Selector | None = None) -> Loop:
+        return Loop(
+            self.backend, self.drafter, self.budget, selector=selector, prefixes=self.prefixes, batch_size=batch_size
+        )
+
+    def run(self, requests: Iterable[TextRequest], *, batch_size: int = 1) -> Iterator[TextRequest]:
+        """Yield each request when it and all before it have finished. Reads `requests` lazily."""
+        loop, unread, order = self.loop(batch_size=batch_size), iter(requests), deque[TextRequest]()
+        try:
+            while True:
+                for request in islice(unread, batch_size - len(loop.running) - len(loop.waiting)):
+                    loop.submit(request)
+                    order.append(request)
+                if not loop.busy:
+                    return
+                loop.step()
+                while order and order[0].finish_reason:
+                    if order[0].error:
+                        raise order[0].error
+                    yield order.popleft()
+        finally:
+            loop.close()
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def load(
+    model: str | Path,
+    *,
+    draft: Draft = "auto",
+    budget: int | None = None,
+    backend: str = "auto",
+    device: str = "cpu",
+    dtype: str = "auto",
+    threads: int | None = None,
+    prefix_cache: int = DEFAULT_PREFIX_CACHE,
+    trust_remote_code: bool = False,
+    progress: bool = False,
+) -> Engine:
+    """Load a model from the Hugging Face hub or a folder."""
+    check_spec(draft)
+    checkpoint = Checkpoint.find(model, trust_remote_code=trust_remote_code)
+    tokenizer = checkpoint.tokenizer()
+    chosen, reason = load_backend(checkpoint, backend, device=device, dtype=dtype, threads=threads, progress=progress)
+    return Engine(
+        as_target(chosen, tokenizer, checkpoint.name, device=device, threads=threads),
+        checkpoint.generation_config(),
+        draft=draft,
+        budget=budget,
+        prefix_cache=prefix_cache,
+        backend_reason=reason,
+        encoder_decoder=checkpoint.config.is_encoder_decoder,
+    )

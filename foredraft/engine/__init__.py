@@ -1,0 +1,1 @@
+"""The decoding loop and its types. Imports only torch and the standard library."""

@@ -1,0 +1,131 @@
+"""What the loop needs from whatever runs the model."""
+
+from __future__ import annotations
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from foredraft.engine.errors import UnsupportedModelError
+
+Drafting = Literal["tree", "chain", "none"]
+
+NO_TOKEN = -1
+"""The best token of a row of logits that holds a NaN or no finite best."""
+
+
+class Cache:
+    """One sequence's KV cache: `length` committed tokens, then any nodes not yet kept or dropped.
+
+    Backends subclass it, and only they change it.
+    """
+
+    length: int = 0
+
+
+@dataclass(slots=True)
+class Feed:
+    """One cache's rows in a forward pass: `tokens`, then `nodes`."""
+
+    cache: Cache
+    tokens: Sequence[int] = ()
+    """Committed at once, in order. There must be none while the cache holds pending nodes."""
+    nodes: Sequence[int] = ()
+    """Pending until `Backend.keep`. A later feed may add to them, which grows the tree."""
+    parents: Sequence[int] = ()
+    """For each node, an index among all the cache's pending nodes, or -1 for its last token."""
+    outputs: int = 1
+    """How many of the last rows get logits."""
+
+
+@dataclass
+class Output:
+    """What a forward pass gives for the rows asked for, feed after feed."""
+
+    logits: Tensor  # [rows, vocab], float32, on the backend's device; never overwritten later
+    hidden: Tensor | None = None  # [rows, hidden], the output layer's input
+
+    @cached_property
+    def best(self) -> list[int]:
+        """Each row's argmax, or NO_TOKEN. Costs one transfer from a device, however many rows."""
+        return best_tokens(self.logits)
+
+
+def best_tokens(scores: Tensor) -> list[int]:
+    """The first argmax of each row of [rows, vocab], or NO_TOKEN."""
+    if scores.is_cpu:  # NumPy's argmax is many times quicker than torch's, and stops at a NaN
+        rows = scores.numpy()
+        tokens = rows.argmax(-1).tolist()
+        return [token if rows.item(row, token) > -math.inf else NO_TOKEN for row, token in enumerate(tokens)]
+    values, indices = scores.max(-1)
+    return torch.where(values > -math.inf, indices, NO_TOKEN).tolist()
+
+
+class Backend(ABC):
+    """Runs a model over ragged trees of several sequences, and owns their caches."""
+
+    name: str
+    vocab_size: int
+    context_limit: int
+    """The most tokens that a sequence may hold, prompt included."""
+    drafting: Drafting
+    """The shape of draft that it can verify and take back."""
+    prefill_chunk: int = 256
+    """The most prompt tokens that one pass should take, over all its feeds."""
+    undraftable: frozenset[int] = frozenset()
+    """Tokens that must never be nodes, such as image placeholders."""
+    repeatable: bool = True
+    """False where a row's logits depend on the other rows by enough to change the text (torch in
+    16 bits). The default budget then doesn't read the clock, so that a seed still repeats."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held by a loop for each step, so that threads can share a backend and its drafter."""
+
+    @abstractmethod
+    def open(self, source: Any = None) -> Cache:
+        """A new, empty cache. An encoder-decoder model attends to `source`: a list of token ids,
+        or something that this backend defines."""
+
+    @abstractmethod
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+        """Run one pass and wait for it. If memory runs out, the caches are left as they were."""
+
+    @abstractmethod
+    def keep(self, cache: Cache, path: Sequence[int]) -> None:
+        """Commit the pending nodes on `path`, which starts at the root, and drop the rest."""
+
+    @abstractmethod
+    def crop(self, cache: Cache, length: int) -> None:
+        """Forget all but the first `length` committed tokens."""
+
+    @abstractmethod
+    def fork(self, cache: Cache, length: int) -> Cache:
+        """A cache of its own with the first `length` committed tokens of `cache`. It may hold
+        fewer, even none, where the model's state can't be taken back that far."""
+
+    @abstractmethod
+    def close(self, cache: Cache) -> None:
+        """Free a cache. Closing it again does nothing."""
+
+    @abstractmethod
+    def cache_bytes(self, cache: Cache) -> tuple[int, int]:
+        """The bytes that its tokens fill, and the bytes reserved for it."""
+
+    def headroom(self, length: int) -> int:
+        """The greatest depth that a tree may have after `length` committed tokens."""
+        return self.context_limit - length - 1
+
+    def low_bit_copy(self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = ()) -> Backend:
+        """An int8 or int4 copy of the model that works on this backend's own caches.
+
+        It scores only the first `vocab_size` tokens, and leaves out the layers in `skip`.
+        """
+        raise UnsupportedModelError(f"the {self.name} backend has no {dtype} kernels; use the native one")

@@ -1,0 +1,155 @@
+"""How many nodes a step verifies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from foredraft.engine.backend import Backend
+from foredraft.engine.calibration import Calibration
+from foredraft.engine.cost import CostCurve
+from foredraft.engine.sampler import require
+from foredraft.engine.step import Step
+from foredraft.engine.tree import NO_TREE, ROOT, Tree
+
+MAX_NODES = 1024
+"""The largest fixed budget."""
+
+_OFFERED_NODES = 32
+_HOPELESS = 0.02  # below this chance a node's gain is lost in the noise of any measurement
+_PROBE_EVERY = 16
+_TOLERANCE = 0.01  # the share of time that a drafter may waste
+_SAVINGS = 24  # the most credit that it can hold, in plain steps
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """What a drafter is told of a step before it drafts."""
+
+    nodes: int
+    """The most nodes that will be verified for one request."""
+    requests: int = 1
+    cost: Callable[[int], float] | None = None
+    """Seconds of the verify pass by its nodes, over all requests. None under a fixed budget."""
+    chains: bool = False
+    """Whether the target verifies chains only."""
+
+    def best_count(self, probs: Sequence[float], draft_time: float) -> tuple[int, float]:
+        """How many of the nodes with these `probs`, best first, give the most tokens a second,
+        and that speed."""
+        assert self.cost is not None
+        tokens, seconds = float(self.requests), self.cost(0)
+        best = 0, tokens / (draft_time + seconds)
+        for count, prob in enumerate(probs, 1):
+            if prob < _HOPELESS:
+                break
+            tokens, seconds = tokens + prob, max(seconds, self.cost(count))
+            if (speed := tokens / (draft_time + seconds)) > best[1]:
+                best = count, speed
+        return best
+
+
+class Budget(ABC):
+    @abstractmethod
+    def allow(self, requests: int, prefill_rows: int) -> Allowance | None:
+        """What to offer the drafter in this step; None to leave it out."""
+
+    @abstractmethod
+    def prune(self, trees: Sequence[Tree], allowance: Allowance, draft_time: float) -> list[Tree]:
+        """The part of each tree to verify."""
+
+    def record(self, step: Step) -> None:  # noqa: B027
+        """Learn from a finished step."""
+
+
+class FixedBudget(Budget):
+    """Each request's likeliest `nodes`. It reads no clock, so its figures repeat."""
+
+    def __init__(self, nodes: int, min_prob: float = 0.0) -> None:
+        require("budget", nodes, int, lambda n: 0 <= n <= MAX_NODES, f"a whole number from 0 to {MAX_NODES}")
+        self.nodes, self.min_prob = nodes, min_prob
+
+    def allow(self, requests: int, prefill_rows: int) -> Allowance | None:
+        return Allowance(self.nodes, requests) if self.nodes else None
+
+    def prune(self, trees: Sequence[Tree], allowance: Allowance, draft_time: float) -> list[Tree]:
+        return [self._likeliest(tree) for tree in trees]
+
+    def _likeliest(self, tree: Tree) -> Tree:
+        probs: list[float] = []
+        for parent, prob in zip(tree.parents, tree.probs, strict=True):
+            probs.append(prob if parent == ROOT else min(prob, probs[parent]))
+        nodes = [node for node, prob in enumerate(probs) if prob >= self.min_prob]
+        return tree.select(sorted(nodes, key=lambda node: -probs[node])[: self.nodes])
+
+
+class MeasuredBudget(Budget):
+    """Verifies the count of nodes that maximises expected tokens over measured time.
+
+    The drafter has an account, in seconds: it earns the time that its nodes save, pays for the
+    time that it takes, and gets a small allowance. In debt it is left out. So one that doesn't
+    pay wastes a bounded share of the run, and is still probed now and then.
+    """
+
+    def __init__(self) -> None:
+        self._curves: dict[int, CostCurve] = {}  # by the number of requests
+        self._calibration = Calibration()
+        self._credit = _SAVINGS / 4  # in plain steps
+        self._choices = 0
+
+    def allow(self, requests: int, prefill_rows: int) -> Allowance | None:
+        curve = self._curves.get(requests)
+        # A pass with a prompt in it has no idle arithmetic to spend on guesses.
+        if curve is None or prefill_rows or self._credit < 0:
+            return None
+        return Allowance(_OFFERED_NODES, requests, curve)
+
+    def prune(self, trees: Sequence[Tree], allowance: Allowance, draft_time: float) -> list[Tree]:
+        if not any(trees):
+            return list(trees)
+        assert allowance.cost is not None
+        calibrated = [self._calibration.probs(tree) for tree in trees]
+        ranked = sorted(
+            (-prob, node, owner) for owner, probs in enumerate(calibrated) for node, prob in enumerate(probs)
+        )
+        probs = [-prob for prob, _, _ in ranked]
+        count, _ = allowance.best_count(probs, draft_time)
+        self._credit += sum(probs[:count]) / len(trees) + 1 - allowance.cost(count) / allowance.cost(0)
+        kept: list[list[int]] = [[] for _ in trees]
+        for _, node, owner in ranked[: self._probe(count, probs)]:
+            kept[owner].append(node)
+        return [
+            replace(tree, probs=probs).select(nodes) if nodes else NO_TREE
+            for tree, probs, nodes in zip(trees, calibrated, kept, strict=True)
+        ]
+
+    def _probe(self, count: int, probs: Sequence[float]) -> int:
+        """Now and then try a neighbour of the best count, so that its cost doesn't go stale."""
+        self._choices += 1
+        turn, wait = divmod(self._choices, _PROBE_EVERY)
+        if wait:
+            return count
+        if turn % 2 and count < len(probs) and probs[count] >= _HOPELESS:
+            return count + 1
+        return 0 if turn % 8 == 0 else max(count - 1, 0)
+
+    def record(self, step: Step) -> None:
+        for entry in step.verified:
+            if entry.proposed:
+                self._calibration.record(entry.proposed, entry.tokens)
+        if step.prefill_rows or not step.verified:
+            return
+        requests = len(step.verified)
+        curve = self._curves.get(requests) or self._curves.setdefault(requests, CostCurve(requests))
+        curve.record(sum(len(entry.tree) for entry in step.verified), step.verify_time)
+        if self._credit >= 0:  # one slow call, or a pause of the process, costs no more than a few steps
+            self._credit -= min(step.draft_time / curve(0), _SAVINGS / 8)
+        self._credit = min(self._credit + _TOLERANCE, _SAVINGS)
+
+
+def make_budget(nodes: int | None, backend: Backend) -> Budget:
+    """The budget that `budget=` asks for."""
+    if nodes is not None:
+        return FixedBudget(nodes)
+    return MeasuredBudget() if backend.repeatable else FixedBudget(8, min_prob=0.35)

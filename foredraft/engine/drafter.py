@@ -1,0 +1,89 @@
+"""What the loop needs from a drafter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.engine.backend import Backend
+from foredraft.engine.budget import Allowance
+from foredraft.engine.errors import DrafterError, ForedraftError
+from foredraft.engine.request import Request
+from foredraft.engine.step import Verified
+from foredraft.engine.tree import NO_TREE, Tree
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model as a drafter sees it."""
+
+    backend: Backend
+    tokenizer: Any = None
+    name: str = ""
+    load: Callable[[str], Target] | None = None
+    """Loads another model onto the same device, by name."""
+
+
+class CandidateGenerator:
+    """A drafter. Write `draft` for a simple one; override the rest to batch or to learn.
+
+    Nothing that it proposes can change the output, only the speed.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def draft(self, tokens: Sequence[int], budget: int) -> Tree:
+        """Guess what follows `tokens`, in about `budget` nodes. Don't change `tokens`."""
+        raise NotImplementedError(f"{self.name} must define draft(tokens, budget) or propose(...)")
+
+    def bind(self, target: Target) -> None:
+        """Meet the target, before any request."""
+
+    def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
+        """A tree for each request. Steps may pass without a call, so catch up from its tokens."""
+        return [self.draft(request.tokens, allowance.nodes) for request in requests]
+
+    def observe(self, verified: Sequence[Verified]) -> None:
+        """Learn what the target said at every verified node. Called after each step, prefill too."""
+
+    def release(self, request: Request) -> None:
+        """Forget a request, seen or not. One that a selector rewound may come back."""
+
+
+class NoDrafter(CandidateGenerator):
+    """Plain decoding."""
+
+    name = "none"
+
+    def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
+        return [NO_TREE] * len(requests)
+
+
+@contextmanager
+def blame(drafter: CandidateGenerator, method: str) -> Iterator[None]:
+    """Turn whatever a drafter raises into an error that names it."""
+    try:
+        yield
+    except ForedraftError:
+        raise
+    except Exception as error:
+        raise DrafterError(f"drafter {drafter.name} failed in {method}: {type(error).__name__}: {error}") from error
+
+
+def checked_proposal(
+    drafter: CandidateGenerator, requests: Sequence[Request], allowance: Allowance, vocab_size: int
+) -> list[Tree]:
+    """`drafter.propose`, trusting nothing."""
+    with blame(drafter, "propose"):
+        trees = list(drafter.propose(requests, allowance))
+        if len(trees) != len(requests):
+            raise DrafterError(f"drafter {drafter.name} gave {len(trees)} trees for {len(requests)} requests")
+        for tree in trees:
+            flaw = tree.flaw(vocab_size) if isinstance(tree, Tree) else f"it is a {type(tree).__name__}"
+            if flaw:
+                raise DrafterError(f"drafter {drafter.name} returned a bad tree: {flaw}")
+    return trees

@@ -1,0 +1,79 @@
+"""One sequence on its way through the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from foredraft.engine.backend import Cache
+from foredraft.engine.counters import GenerationCounters
+from foredraft.engine.sampler import Sampler
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+StopRule = Callable[["Request"], bool]
+"""Called once after each committed token; true ends the request."""
+
+
+@dataclass(eq=False)
+class Request:
+    """A prompt, how to continue it, and all that has been committed so far."""
+
+    tokens: list[int]
+    """The prompt, then the committed tokens."""
+    max_new_tokens: int
+    _: KW_ONLY
+    sampler: Sampler = field(default_factory=Sampler)
+    end_tokens: Collection[int] = ()
+    stop_rules: Sequence[StopRule] = ()
+    source: Any = None
+    """What `Backend.open` takes. A request with one doesn't use the prefix cache."""
+    hints: Sequence[Sequence[int]] = ()
+    """More text for drafters to copy from: an encoder's input, a prediction of the answer."""
+    private: bool = False
+    """Drafters must not carry what they learn from this request over to others."""
+    cache_salt: str = ""
+    """Requests share prefixes only with those of the same salt."""
+    cache: Cache | None = None
+    """Opened on admission, unless one is given. Either way the loop closes it."""
+
+    prompt_size: int = field(init=False)
+    counters: GenerationCounters = field(init=False)
+    finish_reason: FinishReason | None = field(init=False, default=None)
+    error: Exception | None = field(init=False, default=None)
+    paused: bool = field(init=False, default=False)
+    """A selector sets this to hold the request out of the next steps."""
+    rewound_to: int | None = field(init=False, default=None)
+    """The fewest tokens that it has held since the loop last cropped its cache."""
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.tokens)
+        self.prompt_size = len(self.tokens)
+        self.counters = GenerationCounters(prefill_size=self.prompt_size)
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self.prompt_size :]
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens it may take."""
+        return self.prompt_size + self.max_new_tokens - len(self.tokens)
+
+    def commit(self, token: int) -> None:
+        """Append a token, and finish if a rule says so."""
+        self.tokens.append(token)
+        stops = [rule(self) for rule in self.stop_rules]  # every rule sees every token
+        if token in self.end_tokens or any(stops):
+            self.finish_reason = "stop"
+        elif self.remaining <= 0:
+            self.finish_reason = "length"
+
+    def rewind(self, length: int) -> None:
+        """Take back all tokens after the first `length`, for selectors that let rows run ahead."""
+        del self.tokens[length:]
+        self.rewound_to = length if self.rewound_to is None else min(length, self.rewound_to)
+
+    def fail(self, error: Exception) -> None:
+        self.finish_reason, self.error = "error", error

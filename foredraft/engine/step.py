@@ -1,0 +1,63 @@
+"""The record of a step, which selectors fill in and drafters, budgets and hooks read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from foredraft.engine.backend import Output
+from foredraft.engine.request import Request
+from foredraft.engine.tree import Tree
+
+
+@dataclass(slots=True)
+class Verified:
+    """What the target said of one request's tree, and what came of it."""
+
+    request: Request
+    proposed: Tree
+    """The drafter's tree, before pruning."""
+    tree: Tree
+    """The nodes that were verified."""
+    output: Output
+    row: int
+    """The root's row in `output`; node i has row `row + 1 + i`."""
+    length: int
+    """How many tokens the request had before this step."""
+    path: list[int] = field(default_factory=list)
+    """The accepted nodes."""
+
+    @property
+    def logits(self) -> Tensor:
+        """[1 + nodes, vocab]: what follows the root, then what follows each node."""
+        return self.output.logits[self.row : self.row + 1 + len(self.tree)]
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens that this step committed. Valid until the next step."""
+        return self.request.tokens[self.length :]
+
+    @property
+    def prefill(self) -> bool:
+        """Whether this pass ended the prompt and gave the first token."""
+        return self.length == self.request.prompt_size
+
+    def logits_after(self, node: int) -> Tensor:
+        return self.output.logits[self.row + 1 + node]
+
+    def best_after(self, node: int) -> int:
+        return self.output.best[self.row + 1 + node]
+
+
+@dataclass(slots=True)
+class Step:
+    """One turn of the loop. Times are seconds."""
+
+    verified: list[Verified] = field(default_factory=list)
+    """An entry for each request that got logits; one still inside its prompt has none."""
+    finished: list[Request] = field(default_factory=list)
+    prefill_rows: int = 0
+    draft_time: float = 0.0
+    verify_time: float = 0.0
+    walk_time: float = 0.0

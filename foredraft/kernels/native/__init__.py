@@ -1,0 +1,1 @@
+"""The native CPU backend: C++ kernels in `src`, and their binding."""

@@ -1,0 +1,1 @@
+"""The backend that runs any transformers model through its own forward pass."""

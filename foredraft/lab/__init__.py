@@ -1,0 +1,1 @@
+"""What researchers run: workloads, bench, replay and the report."""
