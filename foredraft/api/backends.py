@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import threading
+import weakref
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ BACKENDS = ("auto", "native", "transformers")
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int4")
 
 log = logging.getLogger("foredraft")
+
+_kept: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_kept_lock = threading.RLock()
 
 
 def load_backend(
@@ -63,6 +68,27 @@ def backend_for(model: Any, backend: str = "auto") -> tuple[Backend, str | None]
         except UnsupportedModelError as error:
             reason = _passed_over(type(model).__name__, error, insist=backend == "native")
     return TransformersBackend(model), reason
+
+
+def cached_backend(model: Any, backend: str = "auto") -> tuple[Backend, str | None]:
+    """`backend_for`, kept between calls and freed with the model, which the caller must hold."""
+    _choice("backend", backend, BACKENDS)
+    with _kept_lock:
+        kept, reason = _kept.setdefault(model, {}), None
+        if backend in ("auto", "native"):
+            try:
+                if "native" in kept:
+                    NativeBackend.check_model(model)
+                    if not kept["native"].is_current(model):
+                        del kept["native"]
+                if "native" not in kept:
+                    kept["native"] = NativeBackend.from_model(model)
+                return kept["native"], None
+            except UnsupportedModelError as error:
+                reason = _passed_over(type(model).__name__, error, insist=backend == "native")
+        if "transformers" not in kept:
+            kept["transformers"] = TransformersBackend(weakref.proxy(model))
+        return kept["transformers"], reason
 
 
 def as_target(
