@@ -1,0 +1,77 @@
+"""The `foredraft` command: picks a subcommand, and turns a user's mistake into one line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NoReturn
+
+from foredraft import __version__
+from foredraft.cli.terminal import library_noise, note
+from foredraft.engine.errors import ForedraftError
+
+COMMANDS = ("generate", "chat", "bench", "replay", "score", "serve", "check", "warm")
+"""Each is a module here with `add_arguments` and `run`, and a docstring for its help."""
+
+MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        note(f"foredraft: error: {message}; see `{self.prog} --help`")
+        sys.exit(MISTAKE)
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="foredraft", description="Speculative decoding: the same output as plain decoding, sooner.")
+    parser.add_argument("--version", action="version", version=f"foredraft {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in COMMANDS:
+        if not find_spec(f"foredraft.cli.{name}"):
+            continue
+        module = import_module(f"foredraft.cli.{name}")
+        summary = (module.__doc__ or "").strip().partition("\n")[0]
+        command = commands.add_parser(
+            name, help=summary, description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if "run" not in args:
+        parser.print_help()
+        return MISTAKE
+    try:
+        with library_noise(getattr(args, "verbose", False)):
+            status = args.run(args)
+        sys.stdout.flush()  # a full disk must be reported here, not at the interpreter's exit
+        return status or 0
+    except KeyboardInterrupt:
+        return _fail("interrupted", INTERRUPTED)
+    except BrokenPipeError:
+        return _fail("stopped: the output pipe was closed", PIPE_CLOSED)
+    except ForedraftError as error:
+        return _fail(f"error: {error}")
+    except OSError as error:
+        return _fail(
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}"
+        )
+    except MemoryError:
+        return _fail("error: out of memory; use a smaller model, batch or file")
+
+
+def _fail(message: str, status: int = MISTAKE) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:  # or the interpreter would try again as it exits, and print a traceback
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    note(f"foredraft: {message}")
+    return status

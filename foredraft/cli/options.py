@@ -1,0 +1,91 @@
+"""The flags that commands share, and their translation into the library's arguments."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foredraft.api.engine import Engine
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_LOAD = ("model", "budget", "backend", "device", "dtype", "threads", "trust_remote_code")
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop")
+
+
+def count(least: int) -> Callable[[str], int]:
+    """The argparse type of a whole number of `least` or more."""
+
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and int(text) >= least):
+            raise ArgumentTypeError(f"must be a whole number of {least} or more, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_model_options(parser: ArgumentParser, many_drafts: bool = False) -> None:
+    """With `many_drafts`, `args.draft` is a list, or None if the flag is absent."""
+    add = parser.add_argument_group("model").add_argument
+    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
+    specs = "auto, none, lookup, suffix, recycle, self, model:NAME or FILE.py:Class; + joins several"
+    if many_drafts:
+        add("--draft", metavar="SPEC", action="extend", nargs="+", help=f"the drafters to compare: {specs}")
+    else:
+        add("--draft", metavar="SPEC", default="auto", help=f"{specs} (default: auto)")
+    add("--budget", metavar="N", type=count(0), help="nodes to verify a step (default: by measured cost)")
+    add("--backend", default="auto", help="auto, native, transformers, static or onnx (default: auto)")
+    add("--device", default="cpu", help="cpu, cuda, cuda:1, mps, ... (default: cpu)")
+    add("--dtype", default="auto", help="auto, float32, bfloat16, float16, int8 or int4 (default: auto)")
+    add("--threads", metavar="N", type=count(1), help="CPU threads (default: the cores that the process may use)")
+    add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+    add("--verbose", action="store_true", help="say why a backend was passed over, and show libraries' messages")
+
+
+def add_sampling_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    add("--max-new-tokens", metavar="N", type=count(0), default=256, help="the longest answer (default: %(default)s)")
+    add("--temperature", metavar="T", type=float, default=0.0, help="above 0 to sample (default: 0, greedy)")
+    add("--top-p", metavar="P", type=float, default=1.0, help="sample among the best tokens whose chances sum to P")
+    add("--top-k", metavar="K", type=count(0), default=0, help="sample among the K best tokens")
+    add("--min-p", metavar="P", type=float, default=0.0, help="drop tokens under P times as likely as the best")
+    add("--repetition-penalty", metavar="R", type=float, default=1.0, help="above 1 to discourage tokens already seen")
+    add("--seed", metavar="S", type=int, help="makes sampling repeat, whatever the drafter")
+    add("--stop", metavar="TEXT", action="append", default=[], help="end the answer before TEXT; may be repeated")
+
+
+def add_ray_option(parser: ArgumentParser) -> None:
+    """`args.ray` is None, "local" or an address."""
+    add = parser.add_argument_group("scale-out").add_argument
+    add("--ray", metavar="ADDRESS", nargs="?", const="local", help="spread over a Ray cluster (default: a local one)")
+    add(
+        "--workers",
+        metavar="N",
+        type=count(1),
+        help="Ray workers, each with an engine (default: by the cluster's size)",
+    )
+
+
+def load_options(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments of `foredraft.load`, `model` included. With many drafts, `draft` is left out."""
+    options = {name: getattr(args, name) for name in _LOAD}
+    return options | {"draft": args.draft} if isinstance(args.draft, str) else options
+
+
+def load_engine(args: Namespace) -> Engine:
+    from foredraft.api.engine import load
+
+    return load(**load_options(args), progress=sys.stderr.isatty())
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    """Keyword arguments of `Engine.generate`: those of `Sampling`, `max_new_tokens` and `stop`."""
+    return {name: getattr(args, name) for name in _SAMPLING}
+
+
+def ray_options(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments of `ray_map`."""
+    return {"workers": args.workers, "cpus": args.threads, "gpus": int(args.device.startswith("cuda"))}

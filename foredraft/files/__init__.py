@@ -1,0 +1,1 @@
+"""Reads users' files and writes results, for every command. Imports no torch."""
