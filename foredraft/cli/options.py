@@ -57,6 +57,10 @@ def add_sampling_options(parser: ArgumentParser) -> None:
     add("--stop", metavar="TEXT", action="append", default=[], help="end the answer before TEXT; may be repeated")
 
 
+def add_color_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--color", action="store_true", help="colour each token by the drafter that guessed it")
+
+
 def add_ray_option(parser: ArgumentParser) -> None:
     """`args.ray` is None, "local" or an address."""
     add = parser.add_argument_group("scale-out").add_argument

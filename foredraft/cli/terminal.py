@@ -47,11 +47,13 @@ def progress(items: Iterable[Any] | None = None, **settings: Any) -> Any:
     return tqdm(items, **{"disable": None, "leave": False, "dynamic_ncols": True} | settings)
 
 
-def counters_line(counters: GenerationCounters, backend: str) -> str:
+def counters_line(counters: GenerationCounters, backend: str, reason: str | None = None) -> str:
+    """`reason` is why `auto` passed over the native backend."""
+    why = f" (not native: {reason})" if reason else ""
     return (
         f"{counters.num_generated_elements} tokens, {counters.tokens_per_second:.1f} tokens/s, "
         f"{counters.tokens_per_step:.2f} tokens/step, acceptance rate {counters.acceptance_rate:.0%} "
-        f"({counters.accepted}/{counters.drafted}), backend {backend}"
+        f"({counters.accepted}/{counters.drafted}), backend {backend}{why}"
     )
 
 

@@ -1,0 +1,190 @@
+"""Spreads work over a Ray cluster: a long-lived worker holds an engine, and Ray restarts one that dies."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from foredraft.engine.errors import InputError, ModelError
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+RETRIES = 3
+"""How often Ray runs an item again after its worker died."""
+LOOK_AHEAD = 16
+"""Items a worker that may be started while an earlier one is unfinished."""
+
+_CONNECT_SECONDS = 5
+_OBJECT_STORE_BYTES = 256 << 20  # items and results are small; Ray's default is 30% of the memory
+_LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, Ray's switch for loopback only
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_END: Any = object()
+
+
+def ray_map(
+    address: str | None,
+    make_worker: Callable[[], Callable[[Item], Outcome]],
+    items: Iterable[Item],
+    *,
+    workers: int | None = None,
+    cpus: int | None = None,
+    gpus: int = 0,
+) -> Iterator[Outcome]:
+    """Lazily map `items`, in order, with the function that `make_worker()` returns in each worker.
+
+    An item may run more than once, but is yielded once. `cpus` and `gpus` are a worker's.
+    """
+    with connect(address, gpus=gpus) as ray:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        count, share = plan_workers(nodes, workers, cpus, gpus)
+        kind = ray.remote(num_cpus=share, num_gpus=gpus, max_restarts=-1, max_task_retries=RETRIES)(_Worker)
+        actors = [kind.remote(make_worker) for _ in range(count)]
+        try:
+            yield from _in_order(ray, actors, iter(items))
+        finally:
+            if ray.is_initialized():
+                for actor in actors:
+                    ray.kill(actor)
+
+
+def plan_workers(
+    nodes: Sequence[dict[str, float]], workers: int | None, cpus: int | None, gpus: int
+) -> tuple[int, float]:
+    """How many workers to start on nodes with these resources, and each one's CPUs."""
+    usable = [node for node in nodes if node.get("CPU", 0) >= (cpus or 1) and node.get("GPU", 0) >= gpus]
+    if not usable:
+        raise InputError(f"no node of the Ray cluster has {cpus or 1} CPUs and {gpus} GPUs for a worker; ask for fewer")
+    cores = [node["CPU"] for node in usable]
+    if workers is None and gpus:
+        workers = sum(int(node["GPU"] // gpus) for node in usable)
+    elif workers is None:
+        workers = sum(int(each // cpus) for each in cores) if cpus else max(len(cores), 2 if cores[0] > 1 else 1)
+    share = min(cores) / -(-workers // len(cores))
+    return workers, cpus or (int(share) if share >= 1 else int(share * 1000) / 1000)
+
+
+def worker_threads() -> int:
+    """Inside a worker: the CPUs that Ray set aside for it."""
+    import ray
+
+    return max(int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)), 1)
+
+
+@contextmanager
+def connect(address: str | None = None, *, gpus: int = 0) -> Iterator[Any]:
+    """The `ray` module, joined to a cluster. None or "local" starts one on loopback, for this block.
+
+    A process that has already joined a cluster keeps it. A local one has GPUs only if `gpus`.
+    """
+    local = address in (None, "local")
+    with ExitStack() as stack:
+        if local:
+            stack.enter_context(patch.dict(os.environ, _LOCAL_ENVIRONMENT))
+        try:
+            import ray
+        except ImportError as error:
+            raise InputError("Ray is not installed; install the extra: pip install 'foredraft[ray]'") from error
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+            if local:
+                _start_local(ray, stack, gpus, quiet)
+            else:
+                _join(ray, str(address), quiet)
+        yield ray
+
+
+def _start_local(ray: Any, stack: ExitStack, gpus: int, settings: dict[str, Any]) -> None:
+    from ray._private import accelerators, ray_constants, services
+
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # Ray may be imported already
+    # With the dashboard and usage statistics both off, Ray still starts a process that asks the
+    # clouds' metadata services where it is. No setting prevents that, and nothing here needs it.
+    stack.enter_context(patch.object(services, "start_api_server", lambda *_, **__: ("", None)))
+    if gpus:
+        import torch
+
+        gpus = torch.cuda.device_count()
+    # A stated count stops Ray from probing for that accelerator, which for a TPU asks Google's service.
+    absent = dict.fromkeys(accelerators.get_all_accelerator_resource_names() - {"GPU"}, 0)
+    ray.init(
+        "local",
+        num_gpus=gpus,
+        resources=absent,
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        **settings,
+    )
+
+
+def _join(ray: Any, address: str, settings: dict[str, Any]) -> None:
+    try:
+        if address != "auto":  # Ray itself keeps trying a wrong address for minutes
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            port = parts.port or (10001 if parts.scheme else None)
+            if not (parts.hostname and port):
+                raise ValueError("it is not an address")
+            socket.create_connection((parts.hostname, port), _CONNECT_SECONDS).close()
+        ray.init(address, **settings)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"cannot join the Ray cluster {address!r}: {error}; give HOST:PORT, ray://HOST:PORT, auto or local"
+        ) from error
+
+
+class _Worker:
+    """Sets itself up on first use, so that a restarted one does too, and errors arrive as themselves."""
+
+    def __init__(self, make: Callable[[], Callable[[Any], Any]]) -> None:
+        self._make = make
+        self._function: Callable[[Any], Any] | None = None
+
+    def start(self) -> None:
+        self._function = self._function or self._make()
+
+    def apply(self, item: Any) -> Any:
+        self.start()
+        assert self._function is not None
+        return self._function(item)
+
+
+def _in_order(ray: Any, actors: list[Any], items: Iterator[Any]) -> Iterator[Any]:
+    """Only a worker that has answered gets an item, so one that Ray can't place yet holds nothing up."""
+    busy = {actor.start.remote(): actor for actor in actors}
+    starting, idle, order = set(busy), [], deque[Any]()
+    item = next(items, _END)
+    while item is not _END or order:
+        if order and order[0] not in busy:
+            yield _outcome(ray, order.popleft())
+        elif idle and item is not _END and len(order) < LOOK_AHEAD * len(actors):
+            actor = idle.pop()
+            order.append(actor.apply.remote(item))
+            busy[order[-1]] = actor
+            item = next(items, _END)
+        else:
+            (done,), _ = ray.wait(list(busy))
+            if done in starting:
+                _outcome(ray, done)
+            idle.append(busy.pop(done))
+
+
+def _outcome(ray: Any, reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from error
+    except ray.exceptions.RayError as error:
+        raise ModelError(
+            f"a Ray worker kept dying ({type(error).__name__}), most often for lack of memory; "
+            "use fewer workers, and see Ray's logs"
+        ) from error
