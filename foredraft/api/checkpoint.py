@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class Checkpoint:
     def find(cls, name: str | Path, *, trust_remote_code: bool = False) -> Checkpoint:
         from transformers import AutoConfig
 
-        name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+        name = _name_or_folder(name)
         with reading(name, "give a Hugging Face model's name, or a folder with a config.json"):
             return cls(name, AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code), trust_remote_code)
 
@@ -31,15 +32,20 @@ class Checkpoint:
         from transformers import AutoTokenizer
 
         with reading(self.name, "it needs a tokenizer"):
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+            # Without tokenizer files, some families get an empty tokenizer instead of an error.
+            if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+                raise ValueError("it has no tokenizer files")
+        return tokenizer
 
     def generation_config(self) -> Any:
         from transformers import GenerationConfig
 
-        try:
-            return GenerationConfig.from_pretrained(self.name)
-        except OSError:
-            return GenerationConfig.from_model_config(self.config)
+        path = self.file("generation_config.json")
+        with reading(self.name, "mend or remove its generation_config.json"):
+            if path is None:
+                return GenerationConfig.from_model_config(self.config)
+            return GenerationConfig.from_pretrained(path.parent)
 
     def file(self, name: str) -> Path | None:
         """One of its files, downloaded if need be."""
@@ -61,10 +67,33 @@ class Checkpoint:
 
         auto = AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
         with reading(self.name, "it must be a generative model with safetensors weights"):
-            model = auto.from_pretrained(
-                self.name, dtype=dtype, use_safetensors=True, trust_remote_code=self.trust_remote_code
+            model, report = auto.from_pretrained(
+                self.name,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
             )
+            if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+                raise ValueError(f"its files lack {len(missing)} of the weights, such as {missing[0]}")
         return model.to(device).eval()
+
+
+def _name_or_folder(model: Any) -> str:
+    """What `from_pretrained` takes. Something that can only be a path never goes to the hub."""
+    if not isinstance(model, (str, os.PathLike)):
+        raise InputError(f"the model must be a name or a folder, not a {type(model).__name__}")
+    name = os.path.expanduser(os.fsdecode(model))
+    if not name.strip():
+        raise InputError("the model's name is empty; give a Hugging Face model's name, or a folder")
+    if os.path.isfile(name):
+        raise InputError(f"the model {name!r} is a file; give the folder that holds config.json and the weights")
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, "config.json")):
+            raise InputError(f"the folder {name!r} has no config.json; give one that `save_pretrained` wrote")
+    elif not isinstance(model, str) or os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
+        raise InputError(f"there is no model folder {name!r}; check the path")
+    return name
 
 
 @contextmanager

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from foredraft.api.backends import as_target, load_backend
 from foredraft.api.checkpoint import Checkpoint
-from foredraft.api.prompts import Prompt, encode, is_batch
+from foredraft.api.prompts import Prompt, as_python, encode, is_batch
 from foredraft.candidates.registry import Draft, check_spec, make_drafter
-from foredraft.engine.budget import make_budget
+from foredraft.engine.budget import check_budget, make_budget
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.loop import Loop, check_prompt
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import FinishReason, Request
-from foredraft.engine.sampler import Processor, Sampler, Sampling, require_count
+from foredraft.engine.sampler import Processor, Sampler, Sampling, require, require_count
 from foredraft.engine.selector import Selector
 from foredraft.engine.text import TextStream
 
@@ -54,10 +55,28 @@ class Options(Sampling):
         require_count("max_new_tokens", self.max_new_tokens, 0)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InputError(f"stop must be text that is not empty, or a list of such, not {self.stop!r}")
+        if self.end_tokens is not None:
+            require("end_tokens", self.end_tokens, Collection, _are_ids, "a list of token ids")
+        if self.prediction is not None:
+            require("prediction", self.prediction, str, lambda _: True, "text")
+
+    @classmethod
+    def named(cls, options: Mapping[str, Any]) -> Options:
+        """`Options(**options)`, with a helpful error for a name that isn't one."""
+        known = [each.name for each in fields(cls)]
+        for name in options.keys() - known:
+            guesses = get_close_matches(name, known, n=1)
+            advice = f"did you mean {guesses[0]}?" if guesses else f"the options are {', '.join(known)}"
+            raise InputError(f"unknown option {name!r}; {advice}")
+        return cls(**options)
 
     @property
     def stop_strings(self) -> Sequence[str]:
         return self.stop if isinstance(self.stop, (list, tuple)) else () if self.stop is None else [self.stop]  # type: ignore[list-item]
+
+
+def _are_ids(tokens: Collection[Any]) -> bool:
+    return all(type(token) is int and token >= 0 for token in map(as_python, tokens))
 
 
 @dataclass(eq=False)
@@ -68,7 +87,7 @@ class TextRequest(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.stop_rules = [TextRequest._reaches_stop_string]  # type: ignore[list-item]
+        self.stop_rules = [TextRequest._reaches_stop_string, *self.stop_rules]  # type: ignore[list-item]
 
     def _reaches_stop_string(self) -> bool:
         return self.tokens[-1] not in self.end_tokens and self.text.push(self.tokens[-1])
@@ -93,14 +112,24 @@ class Stream(Iterator[str]):
 
     def __next__(self) -> str:
         for _ in self._steps:
-            if piece := self._request.take_text():
+            piece = self._request.take_text()
+            if self._request.finish_reason:
+                self.close()
+            if piece:
                 return piece
-        self.result = self._request.result()
         raise StopIteration
 
     def close(self) -> None:
-        """Stop early and free the cache."""
+        """Stop now and free the cache. `result` holds the answer so far."""
         self._steps.close()
+        self._request.finish_reason = self._request.finish_reason or "cancelled"
+        self.result = self._request.result()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Engine:
@@ -126,35 +155,42 @@ class Engine:
         self.prefixes = PrefixCache(self.backend, prefix_cache) if prefix_cache else None
         ends = generation_config.eos_token_id
         self.end_tokens = frozenset(ends if isinstance(ends, list) else [ends, self.tokenizer.eos_token_id]) - {None}
-        self._decoder_start = generation_config.decoder_start_token_id if encoder_decoder else None
+        self._decoder_prompt = _decoder_prompt(generation_config) if encoder_decoder else None
 
     def generate(self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 1, **options: Any) -> Any:
         """The `Result` for a prompt, or a list of them for a list, `batch_size` at a time."""
-        settings = Options(**options)
-        prompts: Any = prompt if is_batch(prompt) else [prompt]
-        requests = [self.request(each, settings) for each in prompts]
+        settings, batch = Options.named(options), is_batch(prompt)
+        requests = []
+        for place, each in enumerate(as_python(prompt) if batch else [prompt]):
+            try:
+                requests.append(self.request(each, settings))
+            except InputError as error:
+                if not batch:
+                    raise
+                raise InputError(f"prompts[{place}]: {error}") from error
         results = [request.result() for request in self.run(requests, batch_size=batch_size)]
-        return results if is_batch(prompt) else results[0]
+        return results if batch else results[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        return Stream(self.loop(), self.request(prompt, Options(**options)))
+        """The text of the answer to one prompt, as it is committed."""
+        return Stream(self.loop(), self.request(prompt, Options.named(options)))
 
     def request(
         self, prompt: Prompt, options: Options, *, sample: int = 0, processors: Sequence[Processor] = ()
     ) -> TextRequest:
         """A checked request, ready for a loop."""
-        tokens, templated = encode(prompt, self.tokenizer, raw=options.raw)
+        tokens, templated = encode(prompt, self.tokenizer, raw=options.raw, limit=self.backend.context_limit)
         check_prompt(tokens, self.backend)
         hints, source = [], None
-        if self._decoder_start is not None:
-            hints, source, tokens = [tokens], tokens, [self._decoder_start]
+        if self._decoder_prompt:
+            hints, source, tokens = [tokens], tokens, self._decoder_prompt
         if options.prediction:
             hints.append(encode(options.prediction, self.tokenizer, raw=True)[0])
         return TextRequest(
             tokens,
-            options.max_new_tokens,
+            int(options.max_new_tokens),
             sampler=Sampler(options, sample, processors),
-            end_tokens=self.end_tokens if options.end_tokens is None else frozenset(options.end_tokens),
+            end_tokens=self._end_tokens(options),
             source=source,
             hints=hints,
             text=TextStream(self.decode, () if templated else tokens, options.stop_strings),
@@ -166,15 +202,22 @@ class Engine:
         )
 
     def run(self, requests: Iterable[TextRequest], *, batch_size: int = 1) -> Iterator[TextRequest]:
-        """Yield each request when it and all before it have finished. Reads `requests` lazily."""
+        """Yield each request when it and all before it have finished.
+
+        `requests` is read lazily. If reading it fails, those before the fault are finished first.
+        """
         loop, unread, order = self.loop(batch_size=batch_size), iter(requests), deque[TextRequest]()
+        refusal = None
         try:
             while True:
-                for request in islice(unread, batch_size - len(loop.running) - len(loop.waiting)):
-                    loop.submit(request)
-                    order.append(request)
+                try:
+                    for request in islice(unread, batch_size - len(loop.running) - len(loop.waiting)):
+                        loop.submit(request)
+                        order.append(request)
+                except Exception as error:
+                    refusal, unread = error, iter(())
                 if not loop.busy:
-                    return
+                    break
                 loop.step()
                 while order and order[0].finish_reason:
                     if order[0].error:
@@ -182,9 +225,27 @@ class Engine:
                     yield order.popleft()
         finally:
             loop.close()
+        if refusal:
+            raise refusal
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _end_tokens(self, options: Options) -> frozenset[int]:
+        ends = self.end_tokens if options.end_tokens is None else frozenset(map(int, options.end_tokens))
+        if not options.stop_strings:
+            return ends
+        # The text leaves special tokens out, so a stop string that spells one must end on its id.
+        added = self.tokenizer.added_tokens_decoder.items()
+        return ends | {token for token, word in added if word.special and word.content in options.stop_strings}
+
+
+def _decoder_prompt(config: Any) -> list[int]:
+    """How the answer of an encoder-decoder model starts."""
+    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+    if not isinstance(start, int):
+        raise InputError(f"the model's decoder_start_token_id is {start!r}; set it in generation_config.json")
+    return [start] if config.forced_bos_token_id is None else [start, config.forced_bos_token_id]
 
 
 def load(
@@ -201,13 +262,16 @@ def load(
     progress: bool = False,
 ) -> Engine:
     """Load a model from the Hugging Face hub or a folder."""
-    check_spec(draft)
+    check_spec(draft)  # what can be refused without the weights is refused first
+    if budget is not None:
+        check_budget(budget)
+    require_count("prefix_cache", prefix_cache, 0)
     checkpoint = Checkpoint.find(model, trust_remote_code=trust_remote_code)
-    tokenizer = checkpoint.tokenizer()
+    tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
     chosen, reason = load_backend(checkpoint, backend, device=device, dtype=dtype, threads=threads, progress=progress)
     return Engine(
         as_target(chosen, tokenizer, checkpoint.name, device=device, threads=threads),
-        checkpoint.generation_config(),
+        generation_config,
         draft=draft,
         budget=budget,
         prefix_cache=prefix_cache,

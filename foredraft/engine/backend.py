@@ -61,7 +61,7 @@ class Output:
 def best_tokens(scores: Tensor) -> list[int]:
     """The first argmax of each row of [rows, vocab], or NO_TOKEN."""
     if scores.is_cpu:  # NumPy's argmax is many times quicker than torch's, and stops at a NaN
-        rows = scores.numpy()
+        rows = scores.numpy(force=True)
         tokens = rows.argmax(-1).tolist()
         return [token if rows.item(row, token) > -math.inf else NO_TOKEN for row, token in enumerate(tokens)]
     values, indices = scores.max(-1)
@@ -118,6 +118,9 @@ class Backend(ABC):
     @abstractmethod
     def cache_bytes(self, cache: Cache) -> tuple[int, int]:
         """The bytes that its tokens fill, and the bytes reserved for it."""
+
+    def check_prompt(self, tokens: Sequence[int]) -> None:  # noqa: B027
+        """Refuse a prompt that only this backend knows to be wrong."""
 
     def headroom(self, length: int) -> int:
         """The greatest depth that a tree may have after `length` committed tokens."""

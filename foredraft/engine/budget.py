@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from foredraft.engine.backend import Backend
 from foredraft.engine.calibration import Calibration
@@ -67,8 +68,8 @@ class FixedBudget(Budget):
     """Each request's likeliest `nodes`. It reads no clock, so its figures repeat."""
 
     def __init__(self, nodes: int, min_prob: float = 0.0) -> None:
-        require("budget", nodes, int, lambda n: 0 <= n <= MAX_NODES, f"a whole number from 0 to {MAX_NODES}")
-        self.nodes, self.min_prob = nodes, min_prob
+        check_budget(nodes)
+        self.nodes, self.min_prob = int(nodes), min_prob
 
     def allow(self, requests: int, prefill_rows: int) -> Allowance | None:
         return Allowance(self.nodes, requests) if self.nodes else None
@@ -146,6 +147,10 @@ class MeasuredBudget(Budget):
         if self._credit >= 0:  # one slow call, or a pause of the process, costs no more than a few steps
             self._credit -= min(step.draft_time / curve(0), _SAVINGS / 8)
         self._credit = min(self._credit + _TOLERANCE, _SAVINGS)
+
+
+def check_budget(nodes: int) -> None:
+    require("budget", nodes, Integral, lambda n: 0 <= n <= MAX_NODES, f"a whole number from 0 to {MAX_NODES}")
 
 
 def make_budget(nodes: int | None, backend: Backend) -> Budget:

@@ -37,15 +37,16 @@ class CandidateGenerator:
         return type(self).__name__
 
     def draft(self, tokens: Sequence[int], budget: int) -> Tree:
-        """Guess what follows `tokens`, in about `budget` nodes. Don't change `tokens`."""
+        """Guess what follows `tokens`, in about `budget` nodes."""
         raise NotImplementedError(f"{self.name} must define draft(tokens, budget) or propose(...)")
 
     def bind(self, target: Target) -> None:
         """Meet the target, before any request."""
 
     def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
-        """A tree for each request. Steps may pass without a call, so catch up from its tokens."""
-        return [self.draft(request.tokens, allowance.nodes) for request in requests]
+        """A tree for each request, left unchanged. Steps may pass without a call, so catch up from its tokens."""
+        # Copies, so that a drafter that appends its guesses as it goes can't change the output.
+        return [self.draft(request.tokens.copy(), allowance.nodes) for request in requests]
 
     def observe(self, verified: Sequence[Verified]) -> None:
         """Learn what the target said at every verified node. Called after each step, prefill too."""
@@ -63,15 +64,24 @@ class NoDrafter(CandidateGenerator):
         return [NO_TREE] * len(requests)
 
 
+def fault(drafter: CandidateGenerator, method: str, error: Exception) -> DrafterError:
+    """`error`, which `method` raised, as one that names the drafter."""
+    if isinstance(error, DrafterError):
+        return error
+    named = DrafterError(f"drafter {drafter.name} failed in {method}: {type(error).__name__}: {error}")
+    named.__cause__ = error
+    return named
+
+
 @contextmanager
 def blame(drafter: CandidateGenerator, method: str) -> Iterator[None]:
-    """Turn whatever a drafter raises into an error that names it."""
+    """Turn what a drafter raises into an error that names it, unless it is written for the user already."""
     try:
         yield
     except ForedraftError:
         raise
     except Exception as error:
-        raise DrafterError(f"drafter {drafter.name} failed in {method}: {type(error).__name__}: {error}") from error
+        raise fault(drafter, method, error) from error
 
 
 def checked_proposal(

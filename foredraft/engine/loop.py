@@ -6,46 +6,30 @@ Plain decoding is a tree with no node, and one prompt is a batch of one.
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import perf_counter
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.backend import Backend, Feed, Output
 from foredraft.engine.budget import Allowance, Budget, FixedBudget
 from foredraft.engine.counters import GenerationCounters
-from foredraft.engine.drafter import CandidateGenerator, NoDrafter, blame, checked_proposal
-from foredraft.engine.errors import InputError, ModelError
+from foredraft.engine.drafter import CandidateGenerator, NoDrafter, checked_proposal, fault
+from foredraft.engine.errors import DrafterError, ModelError
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import require_count
+from foredraft.engine.scheduler import Lane, Scheduler, check_prompt
 from foredraft.engine.selector import IndependentSelector, Selector
 from foredraft.engine.step import Step, Verified
-from foredraft.engine.tree import NO_TREE, Tree
+from foredraft.engine.tree import Tree
+
+__all__ = ["Loop", "PassHook", "check_prompt", "fit"]
 
 PassHook = Callable[[Step], None]
 """Called once a pass, when its tokens are committed and before finished requests leave."""
-
-
-@dataclass(slots=True)
-class _Lane:
-    """A request's share of the coming pass."""
-
-    request: Request
-    cache: Cache
-    tokens: list[int]
-    """Committed tokens that the cache lacks: the last one, or a chunk of the prompt."""
-    prefilling: bool
-    proposed: Tree = NO_TREE
-    tree: Tree = NO_TREE
-
-    def feed(self) -> Feed:
-        caught_up = self.cache.length + len(self.tokens) == len(self.request.tokens)
-        outputs = 1 + len(self.tree) if caught_up else 0
-        return Feed(self.cache, self.tokens, self.tree.tokens, self.tree.parents, outputs)
 
 
 class Loop:
@@ -61,27 +45,33 @@ class Loop:
         prefixes: PrefixCache | None = None,
         batch_size: int = sys.maxsize,
     ) -> None:
-        require_count("batch_size", batch_size, 1)
         self.backend = backend
         self.drafter = NoDrafter() if drafter is None else drafter
         self.budget = budget or FixedBudget(8)
         self.selector = selector or IndependentSelector()
-        self.prefixes = prefixes
-        self.batch_size = batch_size
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.scheduler = Scheduler(backend, prefixes, batch_size)
+        self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
         self.counters = GenerationCounters(num_sequences=0)
         """The totals. Tokens and cache bytes are added as requests leave."""
         self._hooks: OrderedDict[int, PassHook] = OrderedDict()
+        self._fault: DrafterError | None = None
+        self._unreported: list[Request] = []
 
     def step(self) -> Step:
-        """One pass of the target. After a DrafterError the loop can go on; after others, close it."""
+        """One pass of the target.
+
+        A drafter's fault costs only its guesses: the step runs to its end, hooks included, and then
+        raises DrafterError. The loop can go on, and the next step that returns lists the requests
+        that finished meanwhile. After any other error, close the loop.
+        """
         with self.backend.lock:
             started, step = perf_counter(), Step()
-            self._admit()
-            if lanes := self._schedule(step):
-                allowance = self._propose(lanes, step)
-                self._prune(lanes, allowance, step)
+            self.scheduler.admit()
+            if lanes := self.scheduler.lanes():
+                step.prefill_rows = sum(len(lane.tokens) for lane in lanes if lane.prefilling)
+                decoding = [lane for lane in lanes if not lane.prefilling]
+                if allowance := self._propose(decoding, step):
+                    self._prune(decoding, allowance, step)
                 self._forward(lanes, step)
                 self._walk(step)
                 self._keep(step)
@@ -89,8 +79,8 @@ class Loop:
                 self._count(lanes, step, perf_counter() - started)
                 for hook in list(self._hooks.values()):
                     hook(step)
-            self._retire(step)
-            return step
+            self._retire()
+            return self._report(step)
 
     def run(self, requests: Iterable[Request] = ()) -> Generator[Step, None, None]:
         """Step until all is done, and raise any request's error. However it ends, nothing leaks."""
@@ -108,63 +98,42 @@ class Loop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self.waiting)
+        return bool(self.running or self.waiting or self._unreported)
+
+    @property
+    def batch_size(self) -> int:
+        return self.scheduler.batch_size
+
+    @property
+    def prefixes(self) -> PrefixCache | None:
+        return self.scheduler.prefixes
 
     def submit(self, request: Request) -> None:
         """Queue a request, or refuse it."""
-        check_prompt(request.tokens, self.backend)
-        request.max_new_tokens = min(request.max_new_tokens, self.backend.context_limit - request.prompt_size)
-        if request.remaining <= 0:
-            request.finish_reason = "length"
-        self.waiting.append(request)
+        self.scheduler.submit(request)
 
     def cancel(self, request: Request) -> None:
-        """End a request now and free its cache."""
+        """End a request now and free its cache. No step will list it as finished."""
         with self.backend.lock:
-            for queue in (self.waiting, self.running):
-                if request in queue:
-                    queue.remove(request)
-                    request.finish_reason = request.finish_reason or "cancelled"
-                    self._free(request)
+            if self.scheduler.remove(request):
+                request.finish_reason = request.finish_reason or "cancelled"
+                request.counters.num_generated_elements = len(request.tokens) - request.prompt_size
+                request.sampler.forget()
+                self.counters.add_sequence(request.counters)
+                self._release(request)
 
     def close(self) -> None:
+        """Cancel every request. The loop can take new ones."""
         for request in [*self.waiting, *self.running]:
             self.cancel(request)
+        self._fault, self._unreported = None, []
 
     def register_pass_hook(self, hook: PassHook) -> RemovableHandle:
         handle = RemovableHandle(self._hooks)
         self._hooks[handle.id] = hook
         return handle
 
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.batch_size:
-            request = self.waiting[0]
-            if request.cache is None and request.finish_reason is None:
-                if self.prefixes and request.source is None:
-                    if any(other.tokens == request.tokens for other in self.running if not other.finish_reason):
-                        return  # its twin is in prefill, and will leave the prompt in the prefix cache
-                    request.cache = self.prefixes.find(request.tokens[:-1], request.cache_salt)
-                request.cache = request.cache or self.backend.open(request.source)
-                request.counters.prefix_hits = request.cache.length
-            self.running.append(self.waiting.popleft())
-
-    def _schedule(self, step: Step) -> list[_Lane]:
-        """Every decoding request gets a lane; prompts share one chunk, first come first served."""
-        lanes = []
-        for request in self.running:
-            if request.finish_reason or request.paused or request.cache is None:
-                continue
-            start, end = request.cache.length, len(request.tokens)
-            prefilling = end == request.prompt_size or end - start > 1
-            if prefilling:
-                end = min(end, start + self.backend.prefill_chunk - step.prefill_rows)
-                step.prefill_rows += end - start
-            if end > start:
-                lanes.append(_Lane(request, request.cache, request.tokens[start:end], prefilling))
-        return lanes
-
-    def _propose(self, lanes: list[_Lane], step: Step) -> Allowance | None:
-        decoding = [lane for lane in lanes if not lane.prefilling]
+    def _propose(self, decoding: list[Lane], step: Step) -> Allowance | None:
         if not decoding or self.backend.drafting == "none":
             return None
         allowance = self.budget.allow(len(decoding), step.prefill_rows)
@@ -174,21 +143,26 @@ class Loop:
             allowance = replace(allowance, chains=True)
         started = perf_counter()
         requests = [lane.request for lane in decoding]
-        trees = checked_proposal(self.drafter, requests, allowance, self.backend.vocab_size)
-        for lane, tree in zip(decoding, trees, strict=True):
-            lane.proposed = tree
+        try:
+            trees = checked_proposal(self.drafter, requests, allowance, self.backend.vocab_size)
+        except Exception as error:
+            self._blame("propose", error)
+            for lane in decoding:  # a drafter that borrows the target's caches may have left rows in them
+                self.backend.keep(lane.cache, [])
+                if lane.cache.length >= len(lane.request.tokens):
+                    self.backend.crop(lane.cache, len(lane.request.tokens) - 1)
+        else:
+            for lane, tree in zip(decoding, trees, strict=True):
+                lane.proposed = tree
         step.draft_time = perf_counter() - started
         return allowance
 
-    def _prune(self, lanes: list[_Lane], allowance: Allowance | None, step: Step) -> None:
-        if allowance is None:
-            return
-        decoding = [lane for lane in lanes if not lane.prefilling]
+    def _prune(self, decoding: list[Lane], allowance: Allowance, step: Step) -> None:
         trees = [fit(lane.proposed, lane.request, self.backend) for lane in decoding]
         for lane, tree in zip(decoding, self.budget.prune(trees, allowance, step.draft_time), strict=True):
             lane.tree = tree
 
-    def _forward(self, lanes: list[_Lane], step: Step) -> None:
+    def _forward(self, lanes: list[Lane], step: Step) -> None:
         feeds = [lane.feed() for lane in lanes]
         started = perf_counter()
         output = self._forward_or_free_memory(feeds)
@@ -236,17 +210,19 @@ class Loop:
                 self._release(request)
         step.verify_time += perf_counter() - started
         for entry in step.verified:
-            if entry.prefill and self.waiting:
-                self._remember(entry.request)
+            if entry.prefill and self.waiting:  # those who wait may start as it does
+                self.scheduler.remember(entry.request)
 
     def _learn(self, step: Step) -> None:
         started = perf_counter()
-        with blame(self.drafter, "observe"):
+        try:
             self.drafter.observe(step.verified)
+        except Exception as error:
+            self._blame("observe", error)
         step.draft_time += perf_counter() - started
         self.budget.record(step)
 
-    def _count(self, lanes: list[_Lane], step: Step, seconds: float) -> None:
+    def _count(self, lanes: list[Lane], step: Step, seconds: float) -> None:
         for lane in lanes:
             _add_pass(lane.request.counters, step, seconds, prefill=lane.prefilling)
         _add_pass(self.counters, step, seconds, prefill=all(lane.prefilling for lane in lanes))
@@ -256,44 +232,27 @@ class Loop:
                 counters.accepted += len(entry.path)
             entry.request.counters.num_generated_elements = len(entry.request.tokens) - entry.request.prompt_size
 
-    def _retire(self, step: Step) -> None:
-        step.finished = [request for request in self.running if request.finish_reason]
-        for request in step.finished:
-            if request.finish_reason != "error":
-                self._remember(request)
-            self.running.remove(request)
-            self._free(request)
+    def _retire(self) -> None:
+        for request in [request for request in self.running if request.finish_reason]:
+            self.scheduler.remember(request)
+            self.cancel(request)
+            self._unreported.append(request)
 
-    def _remember(self, request: Request) -> None:
-        if self.prefixes and request.cache and request.source is None:
-            self.prefixes.store(request.tokens, request.cache, request.cache_salt)
-
-    def _free(self, request: Request) -> None:
-        counters = request.counters
-        counters.num_generated_elements = len(request.tokens) - request.prompt_size
-        if request.cache:
-            counters.cache_size, counters.cache_capacity = self.backend.cache_bytes(request.cache)
-            self.backend.close(request.cache)
-            request.cache = None
-        self.counters.add_sequence(counters)
-        self._release(request)
+    def _report(self, step: Step) -> Step:
+        error, self._fault = self._fault, None
+        if error:
+            raise error
+        step.finished, self._unreported = self._unreported, []
+        return step
 
     def _release(self, request: Request) -> None:
-        with blame(self.drafter, "release"):
+        try:
             self.drafter.release(request)
+        except Exception as error:
+            self._blame("release", error)
 
-
-def check_prompt(tokens: list[int], backend: Backend) -> None:
-    """Refuse a prompt that `backend` can't continue."""
-    if not tokens:
-        raise InputError("the prompt is empty; give at least one token")
-    if len(tokens) > backend.context_limit:
-        raise InputError(
-            f"the prompt has {len(tokens)} tokens, past the model's context of {backend.context_limit}; shorten it"
-        )
-    for place, token in enumerate(tokens):
-        if type(token) is not int or not 0 <= token < backend.vocab_size:
-            raise InputError(f"token {place} of the prompt is {token!r}, not an id from 0 to {backend.vocab_size - 1}")
+    def _blame(self, method: str, error: Exception) -> None:
+        self._fault = self._fault or fault(self.drafter, method, error)
 
 
 def fit(tree: Tree, request: Request, backend: Backend) -> Tree:

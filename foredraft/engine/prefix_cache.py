@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count
+
+import torch
 
 from foredraft.engine.backend import Backend, Cache
+
+MAX_ENTRIES = 256
+"""A look-up compares the prompt with every entry, so their number is bounded as well as their bytes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -32,33 +39,52 @@ class PrefixCache:
 
     def find(self, tokens: Sequence[int], salt: str = "") -> Cache | None:
         """A new cache that holds the longest stored prefix of `tokens`."""
-        matches = [(shared_length(e.tokens, tokens), e) for e in self._entries if e.salt == salt]
-        length, entry = max(matches, key=lambda match: match[0], default=(0, None))
-        if entry is None or length == 0:
+        length, entry = max(self._matches(tokens, salt), key=lambda match: match[0], default=(0, None))
+        if entry is None:
             return None
-        self._entries.remove(entry)
-        self._entries.append(entry)
-        return self.backend.fork(entry.cache, length)
+        self._touch(entry)
+        return self._fork(entry.cache, length)
 
     def store(self, tokens: Sequence[int], cache: Cache, salt: str = "") -> None:
-        """Remember a fork of `cache`, which holds a prefix of `tokens`."""
-        tokens = list(tokens[: cache.length])
-        if not tokens or self.backend.cache_bytes(cache)[0] > self.max_bytes:
+        """Remember a fork of `cache`, which holds a prefix of `tokens`, or of as much of it as fits."""
+        length, (size, _) = min(cache.length, len(tokens)), self.backend.cache_bytes(cache)
+        if size > self.max_bytes:  # with room to spare, since backends reserve more than they fill
+            length = min(length, cache.length * self.max_bytes // size * 7 // 8)
+        matches = self._matches(tokens[:length], salt)
+        for shared, entry in matches:
+            if shared == length:
+                return self._touch(entry)
+        if length == 0 or (fork := self._fork(cache, length)) is None:
             return
-        for entry in [entry for entry in self._entries if entry.salt == salt]:
-            shared = shared_length(entry.tokens, tokens)
-            if shared == len(tokens):
-                return
-            if shared == len(entry.tokens):
+        _, reserved = self.backend.cache_bytes(fork)
+        if fork.length == 0 or reserved > self.max_bytes:
+            return self.backend.close(fork)
+        for shared, entry in matches:
+            if shared == len(entry.tokens) <= fork.length:
                 self._drop(entry)
-        fork = self.backend.fork(cache, len(tokens))
-        self._entries.append(_Entry(tokens[: fork.length], salt, fork, self.backend.cache_bytes(fork)[1]))
-        while self.size > self.max_bytes:
+        self._entries.append(_Entry(list(tokens[: fork.length]), salt, fork, reserved))
+        while self.size > self.max_bytes or len(self._entries) > MAX_ENTRIES:
             self._drop(self._entries[0])
 
     def clear(self) -> None:
-        while self._entries:
-            self._drop(self._entries[0])
+        with self.backend.lock:
+            while self._entries:
+                self._drop(self._entries[0])
+
+    def _matches(self, tokens: Sequence[int], salt: str) -> list[tuple[int, _Entry]]:
+        """The entries that start as `tokens` do, and for how long; the most recently used first."""
+        salted = (entry for entry in reversed(self._entries) if entry.salt == salt)
+        return [(shared, entry) for entry in salted if (shared := shared_length(entry.tokens, tokens))]
+
+    def _fork(self, cache: Cache, length: int) -> Cache | None:
+        try:
+            return self.backend.fork(cache, length)
+        except (MemoryError, torch.OutOfMemoryError):
+            return None  # a saving is not worth failing for
+
+    def _touch(self, entry: _Entry) -> None:
+        self._entries.remove(entry)
+        self._entries.append(entry)
 
     def _drop(self, entry: _Entry) -> None:
         self._entries.remove(entry)
@@ -67,7 +93,5 @@ class PrefixCache:
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of the longest common prefix."""
-    for length, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return length
-    return min(len(first), len(second))
+    differences = compress(count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))

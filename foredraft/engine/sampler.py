@@ -29,7 +29,7 @@ _KEPT_NOISES = 32
 def require(name: str, value: object, kind: type, holds: Callable[..., bool], wanted: str) -> None:
     """Refuse an option unless it is of `kind` and `holds` for it."""
     if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-        raise InputError(f"{name} must be {wanted}, not {value!r}")
+        raise InputError(f"{name} must be {wanted}, not {value!r:.80}")
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -90,7 +90,7 @@ class Sampler:
             return scores
         sampling = self.sampling
         # With the best score at 0, a tiny temperature can't overflow.
-        scores = (scores - scores.max()).clamp_(max=0) / max(sampling.temperature, 1e-30)
+        scores = (scores - scores.max()).clamp_(max=0) / min(max(float(sampling.temperature), 1e-30), 1e30)
         if 0 < sampling.top_k < len(scores):
             scores.masked_fill_(scores < scores.topk(sampling.top_k).values[-1], -math.inf)
         if sampling.top_p < 1:
@@ -113,8 +113,13 @@ class Sampler:
             if len(self._noises) == _KEPT_NOISES:
                 del self._noises[next(iter(self._noises))]
             uniform = torch.rand(size, generator=self.stream(position), dtype=torch.float32, device="cpu")
-            self._noises[position, size] = uniform.clamp_(min=1e-10).log_().neg_().log_()
+            # The smallest noises are multiples of 2**-24. Centring them is fair to tokens about that rare.
+            self._noises[position, size] = uniform.clamp_(min=1e-10).log_().neg_().sub_(2**-25).log_()
         return self._noises[position, size]
+
+    def forget(self, position: float = math.inf) -> None:
+        """Free the noise kept for the positions up to this one. Each is as large as a row of logits."""
+        self._noises = {key: noise for key, noise in self._noises.items() if key[0] > position}
 
     def stream(self, *purpose: int | str) -> torch.Generator:
         """A random stream of this request that is independent of those for any other `purpose`."""

@@ -48,7 +48,9 @@ class IndependentSelector(Selector):
         sampler, tokens = entry.request.sampler, entry.request.tokens
         if sampler.takes_argmax:
             return entry.best_after(node)
-        return sampler.draw(sampler.scores(entry.logits_after(node), tokens), len(tokens))
+        token = sampler.draw(sampler.scores(entry.logits_after(node), tokens), len(tokens))
+        sampler.forget(len(tokens))
+        return token
 
 
 def checked(token: int, position: int) -> int:

@@ -27,9 +27,9 @@ class Tree:
     @classmethod
     def chain(cls, tokens: Iterable[int], confidence: float = 0.5) -> Tree:
         """One guess after another, each right with chance `confidence` if those before it are."""
-        tokens = list(tokens)
-        nodes = range(len(tokens))
-        return cls(tokens, [node - 1 for node in nodes], [confidence ** (node + 1) for node in nodes])
+        guesses = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+        nodes = range(len(guesses))
+        return cls(guesses, [node - 1 for node in nodes], [confidence ** (node + 1) for node in nodes])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -94,6 +94,8 @@ class Tree:
             return f"it has {size} tokens, {len(self.parents)} parents and {len(self.probs)} probs"
         if len(self.sources) not in (0, size):
             return f"it has {size} tokens and {len(self.sources)} sources"
+        if self.dists is not None and (self.dists.ndim != 2 or len(self.dists) != size):
+            return f"it has {size} tokens and dists of shape {list(self.dists.shape)}"
         for node, (token, parent, prob) in enumerate(zip(self.tokens, self.parents, self.probs, strict=True)):
             if not isinstance(token, int) or not 0 <= token < vocab_size:
                 return f"node {node} holds {token!r}, not an int from 0 to {vocab_size - 1}"

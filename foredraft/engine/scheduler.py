@@ -1,0 +1,135 @@
+"""Which requests are in the coming pass, with which tokens, and where their caches come from."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from foredraft.engine.backend import Backend, Cache, Feed
+from foredraft.engine.errors import InputError
+from foredraft.engine.prefix_cache import PrefixCache
+from foredraft.engine.request import Request
+from foredraft.engine.sampler import require_count
+from foredraft.engine.tree import NO_TREE, Tree
+
+
+@dataclass(slots=True)
+class Lane:
+    """A request's share of the coming pass."""
+
+    request: Request
+    cache: Cache
+    tokens: list[int]
+    """Committed tokens that the cache lacks: the last one, or a chunk of the prompt."""
+    prefilling: bool
+    proposed: Tree = NO_TREE
+    tree: Tree = NO_TREE
+
+    def feed(self) -> Feed:
+        caught_up = self.cache.length + len(self.tokens) == len(self.request.tokens)
+        outputs = 1 + len(self.tree) if caught_up else 0
+        return Feed(self.cache, self.tokens, self.tree.tokens, self.tree.parents, outputs)
+
+
+class Scheduler:
+    """Continuous batching, first come first served. It opens and closes the requests' caches."""
+
+    def __init__(self, backend: Backend, prefixes: PrefixCache | None, batch_size: int) -> None:
+        require_count("batch_size", batch_size, 1)
+        self.backend, self.prefixes, self.batch_size = backend, prefixes, batch_size
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+
+    def submit(self, request: Request) -> None:
+        check_prompt(request.tokens, self.backend)
+        request.max_new_tokens = min(request.max_new_tokens, self.backend.context_limit - request.prompt_size)
+        if request.remaining <= 0:
+            request.finish_reason = "length"
+        self.waiting.append(request)
+
+    def admit(self) -> None:
+        """Start waiting requests while there is room."""
+        while self.waiting and len(self.running) < self.batch_size:
+            request = self.waiting[0]
+            if request.finish_reason is None:
+                twin = self._twin(request)
+                if twin is not None and twin.length < len(request.tokens) - 1:
+                    return  # once its twin's prefill is over, it can start from a fork
+                try:
+                    self._open(request, twin)
+                except Exception as error:  # one request's failure is not its neighbours'
+                    request.fail(error)
+            self.running.append(self.waiting.popleft())
+
+    def lanes(self) -> list[Lane]:
+        """Every decoding request gets a lane; prompts share one chunk."""
+        lanes, room = [], self.backend.prefill_chunk
+        for request in self.running:
+            if request.finish_reason or request.paused or request.cache is None:
+                continue
+            start, end = request.cache.length, len(request.tokens)
+            prefilling = end == request.prompt_size or end - start > 1
+            if prefilling:
+                end = min(end, start + room)
+                room -= end - start
+            if end > start:
+                lanes.append(Lane(request, request.cache, request.tokens[start:end], prefilling))
+        return lanes
+
+    def remember(self, request: Request) -> None:
+        """Leave what a request has computed in the prefix cache."""
+        if self.prefixes and request.cache and request.source is None and request.finish_reason != "error":
+            self.prefixes.store(request.tokens, request.cache, request.cache_salt)
+
+    def remove(self, request: Request) -> bool:
+        """Take a request out and close its cache. False if it wasn't here."""
+        if request in self.running:
+            self.running.remove(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+        else:
+            return False
+        if request.cache:
+            request.counters.cache_size, request.counters.cache_capacity = self.backend.cache_bytes(request.cache)
+            self.backend.close(request.cache)
+            request.cache = None
+        return True
+
+    def _twin(self, request: Request) -> Cache | None:
+        """The cache of the first running request with the same prompt."""
+        if not self.prefixes or request.source is not None or request.cache:
+            return None
+        size = len(request.tokens)
+        for other in self.running:
+            alike = (other.prompt_size, other.cache_salt) == (size, request.cache_salt) and other.source is None
+            if alike and not (other.paused or other.finish_reason) and other.tokens[:size] == request.tokens:
+                return other.cache
+        return None
+
+    def _open(self, request: Request, twin: Cache | None) -> None:
+        reusable = len(request.tokens) - 1  # the last token is always run, for its logits
+        if request.cache:
+            if request.cache.length > reusable:
+                self.backend.crop(request.cache, reusable)
+        elif twin and reusable:
+            request.cache = self.backend.fork(twin, reusable)
+        elif self.prefixes and request.source is None:
+            request.cache = self.prefixes.find(request.tokens[:reusable], request.cache_salt)
+        request.cache = request.cache or self.backend.open(request.source)
+        request.counters.prefix_hits = request.cache.length
+
+
+def check_prompt(tokens: list[int], backend: Backend) -> None:
+    """Refuse a prompt that `backend` can't continue."""
+    if not tokens:
+        raise InputError("the prompt is empty; give at least one token")
+    if len(tokens) > backend.context_limit:
+        raise InputError(
+            f"the prompt has {len(tokens)} tokens, past the model's context of {backend.context_limit}; shorten it"
+        )
+    for place, token in enumerate(tokens):
+        if type(token) is not int or not 0 <= token < backend.vocab_size:
+            raise InputError(
+                f"token {place} of the prompt is {token!r:.40}, not an id from 0 to {backend.vocab_size - 1}"
+            )
+    backend.check_prompt(tokens)
