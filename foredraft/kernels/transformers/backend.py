@@ -1,66 +1,123 @@
-"""Chains on a transformers model, a cache for each sequence."""
+"""Any transformers model as a backend: trees where they are proven, else chains, else plain steps."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.kernels.transformers.architectures import UNLIMITED, Architecture
+from foredraft.kernels.transformers.pooled import PooledRunner
+from foredraft.kernels.transformers.runner import Runner
+from foredraft.kernels.transformers.source import Source, encode
+from foredraft.kernels.transformers.stepwise import StepwiseRunner
 
-
-class _Cache(Cache):
-    past: Any = None
-    pending = 0
+__all__ = ["Source", "TransformersBackend"]
 
 
 class TransformersBackend(Backend):
     name = "transformers"
-    drafting = "chain"
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.vocab_size = model.config.vocab_size
-        self.context_limit = model.config.max_position_embeddings
+        self.architecture = architecture = Architecture.of(model)
+        self.drafting, self.undraftable = architecture.drafting, architecture.placeholders
+        self.vocab_size, self.context_limit = architecture.vocab_size, architecture.context_limit
+        self.repeatable = model.dtype.itemsize >= 4
+        self._runner: Runner = (StepwiseRunner if self.drafting == "none" else PooledRunner)(model, architecture)
+        self.device = self._runner.device
+        if self.drafting == "none":
+            self.prefill_chunk = UNLIMITED
+        else:
+            self.prefill_chunk = 1024 if self.device.type == "cpu" else 4096
 
+    @torch.no_grad()
     def open(self, source: Any = None) -> Cache:
-        return _Cache()
+        encodes = self.model.config.is_encoder_decoder
+        return self._runner.open(encode(self.model, source, self.device) if encodes else None)
 
     @torch.no_grad()
     def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
-        logits, states = [], []
         for feed in feeds:
-            cache: Any = feed.cache
-            ids = torch.tensor([[*feed.tokens, *feed.nodes]], device=self.model.device)
-            out = self.model(ids, past_key_values=cache.past, use_cache=True, output_hidden_states=hidden)
-            cache.past = out.get("cache", out.get("past_key_values"))
-            cache.length += len(feed.tokens)
-            cache.pending += len(feed.nodes)
-            first = ids.shape[1] - feed.outputs
-            logits.append(out.logits[0, first:].float())
-            if hidden:
-                states.append(out.hidden_states[-1][0, first:].float())
-        return Output(torch.cat(logits), torch.cat(states) if hidden else None)
+            self._check(feed, feed.cache)
+        logits, states = zip(*self._runner.forward(feeds, hidden), strict=True)
+        output = Output(_join(logits), _join(states) if hidden else None)
+        if output.logits.device.type not in ("cpu", "meta"):  # so that the budget times the pass, not its launch
+            torch.accelerator.synchronize(output.logits.device)
+        return output
+
+    def _check(self, feed: Feed, cache: Any) -> None:
+        rows, pending = len(feed.tokens) + len(feed.nodes), len(cache.parents)
+        if not rows or not 0 <= feed.outputs <= rows or len(feed.parents) != len(feed.nodes):
+            raise InputError(f"a feed of {rows} rows has {len(feed.parents)} parents and asks for {feed.outputs} rows")
+        if feed.tokens and pending:
+            raise InputError("a cache with pending nodes can't take tokens; call keep first")
+        for node, parent in enumerate(feed.parents, pending):
+            if not -1 <= parent < node or (self.drafting != "tree" and parent != node - 1):
+                raise InputError(f"node {node} can't have parent {parent} where drafting is {self.drafting!r}")
+        for token in (*feed.tokens, *feed.nodes):  # on a GPU, a bad index would end the process's use of it
+            if not 0 <= token < self.vocab_size:
+                raise InputError(f"token {token} is not an id from 0 to {self.vocab_size - 1}")
 
     def keep(self, cache: Any, path: Sequence[int]) -> None:
-        self.crop(cache, cache.length + len(path))
+        self._select(cache, cache.length, path)
 
     def crop(self, cache: Any, length: int) -> None:
-        if extra := cache.length + cache.pending - length:
-            cache.past.crop(-extra)
-        cache.length, cache.pending = length, 0
+        self._select(cache, min(length, cache.length), ())
+
+    def _select(self, cache: Any, length: int, path: Sequence[int]) -> None:
+        self._runner.select(cache, length, path)
+        cache.tokens[length:] = [cache.tokens[length + node] for node in path]
+        cache.length, cache.parents = len(cache.tokens), []
 
     def fork(self, cache: Cache, length: int) -> Cache:
-        fork = copy.deepcopy(cache)
-        self.crop(fork, length)
-        return fork
+        return self._runner.fork(cache, min(length, cache.length))
 
     def close(self, cache: Any) -> None:
-        cache.past = None
+        self._runner.close(cache)
+        cache.length, cache.tokens, cache.parents, cache.source = 0, [], [], None
 
-    def cache_bytes(self, cache: Any) -> tuple[int, int]:
-        size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.past.layers) if cache.past else 0
-        return size, size
+    def cache_bytes(self, cache: Cache) -> tuple[int, int]:
+        return self._runner.cache_bytes(cache)
+
+    def headroom(self, length: int) -> int:
+        # A node past longrope's threshold would change the rotation of the whole pass. Dynamic
+        # RoPE's threshold is the context limit itself.
+        switch, depth = self.architecture.rope_switch, super().headroom(length)
+        return min(depth, switch - length) if switch and length <= switch else depth
+
+    def read_cache(self, cache: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """Keys and values, [kv_heads, length, head_dim] for each layer. They last until the next pass."""
+        pool, slots = self._pooled().pool, cache.slots[: cache.length]
+        return pool.read(slots, 0), pool.read(slots, 1)
+
+    @torch.no_grad()
+    def write_cache(
+        self,
+        cache: Any,
+        keys: Sequence[Tensor],
+        values: Sequence[Tensor],
+        *,
+        offset: int = 0,
+        cross: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> None:
+        """Fill an empty cache. Later tokens' positions are their places plus `offset`, and `cross`
+        has each layer's cross-attention keys and values."""
+        self._pooled().write(cache, keys, values)
+        cache.offset = offset
+        if cross:
+            cache.source.cross = list(cross)
+
+    def _pooled(self) -> PooledRunner:
+        if not isinstance(self._runner, PooledRunner):
+            raise UnsupportedModelError(f"the cache of {self.model.config.model_type} is not plain keys and values")
+        return self._runner
+
+
+def _join(blocks: Sequence[Tensor]) -> Tensor:
+    return (blocks[0] if len(blocks) == 1 else torch.cat(list(blocks))).float()

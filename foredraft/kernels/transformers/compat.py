@@ -1,0 +1,123 @@
+"""Every private name of transformers that Foredraft uses, and all that differs between its releases."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+_RENAMED = any(field.name == "cache" for field in dataclasses.fields(GenerateDecoderOnlyOutput))
+CACHE = "cache" if _RENAMED else "past_key_values"
+"""What a model's forward pass, and its output, call the cache."""
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+
+plain_decode = GenerationMixin._sample
+"""transformers' own loop for greedy search and sampling."""
+
+
+def beam_decode(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
+    return model._beam_search(input_ids, **arguments)
+
+
+def attention_kernel(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def pad_token(generation_config: Any) -> Tensor | None:
+    """What `generate` appends to finished rows."""
+    return generation_config._pad_token_tensor
+
+
+def is_users(cache: Any) -> bool:
+    """Whether the caller of `generate` passed this cache in."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """The first pass of `generate`, which knows of embeddings, images and partly filled caches."""
+    return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def decoding_kernels(model: Any) -> Any:
+    """A context in which a mixture of experts uses the kernels that `generate` decodes with."""
+    return getattr(model, "_optimize_model_for_decode", nullcontext)()
+
+
+def new_cache_kwargs(model: Any) -> dict[str, Any]:
+    """The empty cache that `generate` would start with, under the name that the model knows it by."""
+    from transformers import GenerationConfig
+    from transformers.generation import GenerationMode
+
+    kwargs: dict[str, Any] = {}
+    model._prepare_cache_for_generation(GenerationConfig(use_cache=True), kwargs, GenerationMode.GREEDY_SEARCH, 1, 0)
+    return kwargs
+
+
+def withheld_arguments() -> dict[str, Any]:
+    """The arguments of the running `generate` that it doesn't pass to a `custom_generate` callable."""
+    frame: Any = sys._getframe(1)
+    while frame and not (frame.f_code.co_name == "generate" and "decoding_method" in frame.f_locals):
+        frame = frame.f_back
+    names = ("streamer", "assistant_model", "synced_gpus")
+    return {name: frame.f_locals.get(name) for name in names} if frame else {}
+
+
+_decoder: ContextVar[Callable[..., Any] | None] = ContextVar("decoder", default=None)
+_lock = threading.Lock()
+_users = 0
+
+
+def is_intercepting() -> bool:
+    return _decoder.get() is not None
+
+
+@contextmanager
+def intercept(decode: Callable[..., Any]) -> Iterator[None]:
+    """Have `generate`, in this thread, prepare a call as ever and then hand it to `decode`.
+
+    `generate` looks its loop up on the class, and its public hook, `custom_generate`, loses the
+    streamer and the tokenizer. So the class is changed, for as long as any thread is in here.
+    """
+    global _users
+    token = _decoder.set(decode)
+    with _lock:
+        _users += 1
+        GenerationMixin._sample = _dispatch
+    try:
+        yield
+    finally:
+        _decoder.reset(token)
+        with _lock:
+            _users -= 1
+            if not _users:
+                GenerationMixin._sample = plain_decode
+
+
+def _dispatch(
+    self: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    inputs_tensor: Tensor | None = None,  # `generate` passes the encoder's input to a loop that names it
+    **model_kwargs: Any,
+) -> Any:
+    arguments = (self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
+    decode = _decoder.get()
+    if decode is None:
+        return plain_decode(*arguments, **model_kwargs)
+    token = _decoder.set(None)  # a callback may call `generate` itself
+    try:
+        return decode(*arguments, inputs_tensor, model_kwargs)
+    finally:
+        _decoder.reset(token)

@@ -1,0 +1,38 @@
+"""Hooks that reach inside a model for the length of one pass, and leave other threads' passes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@contextmanager
+def recorded_input(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Yields a list that gets what `module` is called with."""
+    thread, inputs = get_ident(), list[Tensor]()
+
+    def record(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if get_ident() == thread:
+            inputs.append(args[0])
+
+    with module.register_forward_pre_hook(record):
+        yield inputs
+
+
+@contextmanager
+def forced_positions(table: nn.Module, positions: Tensor) -> Iterator[None]:
+    """Have a BART-like table embed `positions` [rows, width]; by itself it gives all rows the same."""
+    thread = get_ident()
+
+    def flatten(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return (args, kwargs | {"position_ids": positions.flatten()}) if get_ident() == thread else None
+
+    def unflatten(_: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        return output.reshape(*positions.shape, -1) if get_ident() == thread else None
+
+    with table.register_forward_pre_hook(flatten, with_kwargs=True), table.register_forward_hook(unflatten):
+        yield

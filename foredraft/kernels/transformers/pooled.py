@@ -1,0 +1,144 @@
+"""Runs a tested architecture: many sequences in one pass, on a cache that can take nodes back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import EncoderDecoderCache
+
+from foredraft.engine.backend import Feed
+from foredraft.kernels.transformers.architectures import HOOKED_POSITIONS, UNLIMITED, Architecture
+from foredraft.kernels.transformers.batch import Batch, Row, split
+from foredraft.kernels.transformers.compat import CACHE
+from foredraft.kernels.transformers.hooks import forced_positions
+from foredraft.kernels.transformers.pool import NO_SLOTS, Index, Pool
+from foredraft.kernels.transformers.runner import ModelCache, Runner, States
+from foredraft.kernels.transformers.source import Encoded, SourceBatch
+
+
+class PooledCache(ModelCache):
+    slots = NO_SLOTS
+    offset = 0
+    """A token's position less its place. Images take fewer positions than places in some models."""
+    long = False
+    """Whether its keys were rotated as longrope does past its threshold."""
+
+
+class PooledRunner(Runner):
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        super().__init__(model, architecture)
+        self.pool, self.dtype = Pool(), model.dtype
+        self._table = model.get_decoder().embed_positions if model.config.model_type in HOOKED_POSITIONS else None
+        self._sources: SourceBatch | None = None
+
+    def open(self, source: Encoded | None) -> PooledCache:
+        return PooledCache(source)
+
+    def forward(self, feeds: Sequence[Feed], hidden: bool) -> list[States]:
+        caches: list[Any] = [feed.cache for feed in feeds]
+        rows: list[Row] = []
+        states: dict[int, States] = {}
+        try:
+            for feed, cache in zip(feeds, caches, strict=True):
+                rows.append(self._row(feed, cache))
+            for group in self._groups(rows, caches):
+                results = self._run([rows[place] for place in group], [caches[place].source for place in group], hidden)
+                states.update(zip(group, results, strict=True))
+        except BaseException:
+            for row in rows:
+                self.pool.release(row.slots)
+            self._sources = None
+            raise
+        for feed, cache, row in zip(feeds, caches, rows, strict=True):
+            self.pool.release(cache.slots[len(row.past) :])
+            cache.slots, cache.long = np.concatenate([row.past, row.slots]), self._is_long(row.committed)
+            cache.extend(feed)
+        return [states[place] for place in range(len(feeds))]
+
+    def _row(self, feed: Feed, cache: PooledCache) -> Row:
+        past, tokens = cache.slots, [*feed.tokens, *feed.nodes]
+        if cache.long != self._is_long(cache.length + len(feed.tokens)):
+            past, tokens = NO_SLOTS, cache.tokens + tokens  # keys rotated the other way are of no use
+        return Row(
+            past, tokens, self.pool.take(len(tokens)), [*cache.parents, *feed.parents], feed.outputs, cache.offset
+        )
+
+    def _is_long(self, length: int) -> bool:
+        return length > (self.architecture.rope_switch or UNLIMITED)
+
+    def _groups(self, rows: Sequence[Row], caches: Sequence[PooledCache]) -> list[list[int]]:
+        if len(rows) == 1:
+            return [[0]]
+        # A model picks its rotation, and whether to compute cross-attention states, for a whole batch.
+        kinds: dict[tuple[bool, bool], list[int]] = {}
+        for place, (row, cache) in enumerate(zip(rows, caches, strict=True)):
+            kind = self._is_long(row.committed), bool(cache.source and cache.source.cross)
+            kinds.setdefault(kind, []).append(place)
+        # Those that go by columns have tables no wider than their context.
+        columns = self.architecture.context_limit if self.architecture.drafting == "chain" else UNLIMITED
+        return [
+            [places[member] for member in group]
+            for places in kinds.values()
+            for group in split([rows[place] for place in places], columns)
+        ]
+
+    def _run(self, rows: Sequence[Row], sources: list[Any], hidden: bool) -> list[States]:
+        batch, windows = Batch(rows, self.device), self.architecture.windows
+        inputs = {
+            f"{self.prefix}input_ids": batch.tokens,
+            f"{self.prefix}attention_mask": batch.mask(windows, self.dtype),
+            CACHE: batch.cache(self.pool, windows),
+            "use_cache": True,
+        }
+        if f"{self.prefix}position_ids" in self.arguments:
+            inputs[f"{self.prefix}position_ids"] = batch.positions
+        if "logits_to_keep" in self.arguments:
+            columns = batch.output_columns()
+            at_the_end = columns[0] == batch.width - len(columns)
+            inputs["logits_to_keep"] = len(columns) if at_the_end else torch.tensor(columns)
+        if self.prefix:
+            if self._sources is None or self._sources.sources != sources:
+                self._sources = SourceBatch(sources)
+            inputs["encoder_outputs"], inputs["attention_mask"] = self._sources.outputs, self._sources.mask
+            inputs[CACHE] = EncoderDecoderCache(inputs[CACHE], self._sources.cross)
+        with nullcontext() if self._table is None else forced_positions(self._table, batch.positions):
+            output, states = self.call(inputs, hidden)
+        if self._sources and not sources[0].cross:
+            self._sources.share_out()
+        hiddens = [None] * len(rows) if states is None else batch.outputs(states)
+        return list(zip(batch.outputs(output.logits), hiddens, strict=True))
+
+    def select(self, cache: PooledCache, length: int, path: Sequence[int]) -> None:
+        kept = cache.slots[[length + node for node in path]]
+        self.pool.share(kept)
+        self.pool.release(cache.slots[length:])
+        cache.slots = np.concatenate([cache.slots[:length], kept])
+
+    def fork(self, cache: PooledCache, length: int) -> PooledCache:
+        fork = PooledCache(cache.source)
+        fork.length, fork.tokens, fork.slots = length, cache.tokens[:length], cache.slots[:length]
+        fork.offset, fork.long = cache.offset, cache.long
+        self.pool.share(fork.slots)
+        return fork
+
+    def close(self, cache: PooledCache) -> None:
+        self.select(cache, 0, ())
+        self.pool.trim()
+        self._sources = None
+
+    def cache_bytes(self, cache: PooledCache) -> tuple[int, int]:
+        cross = sum(keys.nbytes + values.nbytes for keys, values in cache.source.cross) if cache.source else 0
+        return cache.length * self.pool.slot_bytes + cross, len(cache.slots) * self.pool.slot_bytes + cross
+
+    def write(self, cache: PooledCache, keys: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        cache.length = keys[0].shape[1]
+        cache.slots, cache.tokens = self.pool.take(cache.length), [0] * cache.length
+        cache.long, index = self._is_long(cache.length), Index(cache.slots)
+        for layer, pair in enumerate(zip(keys, values, strict=True)):
+            for half, states in enumerate(pair):
+                index.write(self.pool.store(layer, half, states.transpose(0, 1)), states.transpose(0, 1))

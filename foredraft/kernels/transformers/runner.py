@@ -1,0 +1,67 @@
+"""What the two ways of running a model share."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.engine.backend import Cache, Feed
+from foredraft.kernels.transformers.architectures import Architecture
+from foredraft.kernels.transformers.hooks import recorded_input
+from foredraft.kernels.transformers.source import Encoded
+
+States = tuple[Tensor, Tensor | None]
+"""Logits, and the output layer's input if it was asked for."""
+
+
+class ModelCache(Cache):
+    def __init__(self, source: Encoded | None) -> None:
+        self.source = source
+        self.tokens: list[int] = []
+        """The committed tokens, then the pending nodes."""
+        self.parents: list[int] = []
+
+    def extend(self, feed: Feed) -> None:
+        self.tokens += [*feed.tokens, *feed.nodes]
+        self.parents += feed.parents
+        self.length += len(feed.tokens)
+
+
+class Runner(ABC):
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        self.model, self.architecture = model, architecture
+        self.arguments = frozenset(inspect.signature(model.forward).parameters)
+        # An offloaded model's weights are on "meta", and accelerate moves the inputs to where they run.
+        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
+        self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+
+    def call(self, inputs: dict[str, Any], hidden: bool) -> tuple[Any, Tensor | None]:
+        with recorded_input(self.model.get_output_embeddings()) if hidden else nullcontext() as states:
+            output = self.model(**inputs, return_dict=True)
+        return output, states[-1] if states else None
+
+    @abstractmethod
+    def open(self, source: Encoded | None) -> Any: ...
+
+    @abstractmethod
+    def forward(self, feeds: Sequence[Feed], hidden: bool) -> list[States]:
+        """[outputs, size] for each feed. It changes no cache's contents unless it succeeds."""
+
+    @abstractmethod
+    def select(self, cache: Any, length: int, path: Sequence[int]) -> None:
+        """Keep the states of the first `length` tokens and of the nodes on `path`."""
+
+    @abstractmethod
+    def fork(self, cache: Any, length: int) -> Any: ...
+
+    @abstractmethod
+    def close(self, cache: Any) -> None: ...
+
+    @abstractmethod
+    def cache_bytes(self, cache: Any) -> tuple[int, int]: ...

@@ -1,0 +1,159 @@
+"""A tiny random fp32 model of each architecture that Foredraft has a route for, and of some that it hasn't."""
+
+from functools import cache
+
+import torch
+import transformers
+
+VOCAB = 259
+IMAGE = 250
+_IDS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+_LLAMA = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2}
+_HEADS = _LLAMA | {"head_dim": 8}
+_MIXED = _HEADS | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 4}
+_BART = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "init_std": 0.3,
+    "decoder_start_token_id": 1,
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 48),
+}
+_TEXT_BART = _BART | {"max_position_embeddings": 128, "forced_eos_token_id": None}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION |= {"image_size": 8, "patch_size": 4}
+_MROPE = _LLAMA | _IDS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_QWEN_VL = {"image_token_id": IMAGE, "video_token_id": 251, "vision_start_token_id": 252, "vision_end_token_id": 253}
+_QWEN_VISION = {"depth": 1, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1, "spatial_merge_size": 2}
+
+# name: (route, settings). A name is a model_type, and after a slash what is special about this one.
+DECODERS = {
+    "llama": ("tree", _LLAMA),
+    "llama/eager": ("tree", _LLAMA | {"attn_implementation": "eager"}),
+    "cohere": ("tree", _LLAMA | {"logit_scale": 1.0}),
+    "deepseek_v3": (
+        "tree",
+        _LLAMA
+        | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 16, "first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_rank": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+    ),
+    "falcon": ("tree", _SHAPE),
+    "gemma": ("tree", _HEADS),
+    "gemma2": ("tree", _MIXED),
+    "gemma3_text": ("tree", _MIXED),
+    "glm": ("tree", _HEADS),
+    "glm4": ("tree", _HEADS),
+    "gpt2": ("tree", _SHAPE),
+    "gpt_bigcode": ("tree", _SHAPE),
+    "gpt_neox": ("tree", _SHAPE | {"intermediate_size": 48}),
+    "gpt_oss": ("tree", _MIXED | _LOCAL_EXPERTS),
+    "granite": ("tree", _LLAMA),
+    "mistral": ("tree", _HEADS | {"sliding_window": 6}),
+    "mixtral": ("tree", _HEADS | _LOCAL_EXPERTS),
+    "olmo": ("tree", _LLAMA),
+    "olmo2": ("tree", _LLAMA),
+    "olmo3": ("tree", _MIXED),
+    "olmoe": ("tree", _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2}),
+    "opt": ("tree", _SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3}),
+    "phi": ("tree", _LLAMA),
+    "phi3": ("tree", _LLAMA | {"sliding_window": 6}),
+    "qwen2": ("tree", _MIXED | {"use_sliding_window": True}),
+    "qwen2_moe": ("tree", _LLAMA | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "qwen3": ("tree", _HEADS),
+    "qwen3_moe": ("tree", _HEADS | _EXPERTS),
+    "smollm3": ("tree", _LLAMA | {"no_rope_layers": [1, 0]}),
+    "stablelm": ("tree", _LLAMA),
+    "starcoder2": ("tree", _LLAMA | {"sliding_window": 6}),
+    "bloom": ("chain", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "codegen": ("chain", _SHAPE | {"rotary_dim": 4}),
+    "falcon/alibi": ("chain", _SHAPE | {"alibi": True}),
+    "gpt_neo": ("chain", _SHAPE | {"attention_types": [[["global", "local"], 1]], "window_size": 6, "num_layers": 2}),
+    "gptj": ("chain", _SHAPE | {"rotary_dim": 4}),
+    "mpt": ("chain", {"d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": 128, "use_cache": True}),
+    "mamba": ("none", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "mamba2": (
+        "none",
+        {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "num_heads": 4, "head_dim": 16}
+        | {"n_groups": 1, "chunk_size": 8},
+    ),
+    "jamba": (
+        "none",
+        _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    ),
+    "lfm2": ("none", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_next": ("none", _HEADS | _EXPERTS | _LINEAR | {"shared_expert_intermediate_size": 16}),
+    "xglm": ("none", {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 48, "init_std": 0.3}),
+}
+SEQ2SEQ = {
+    "bart": ("tree", _TEXT_BART),
+    "marian": ("tree", _TEXT_BART | {"decoder_vocab_size": VOCAB}),
+    "mbart": ("tree", _TEXT_BART),
+    "pegasus": ("tree", _TEXT_BART),
+    "whisper": (
+        "tree",
+        _BART
+        | {"num_mel_bins": 4, "max_source_positions": 8, "max_target_positions": 128, "begin_suppress_tokens": None},
+    ),
+    "mt5": ("chain", _T5 | {"decoder_start_token_id": 0}),
+    "t5": ("chain", _T5 | {"decoder_start_token_id": 0}),
+    "m2m_100": ("none", _TEXT_BART),
+}
+VISION = {
+    "llava": (
+        "tree",
+        {"text_config": _LLAMA | _IDS | {"model_type": "llama"}, "image_token_id": IMAGE, "vision_feature_layer": -1}
+        | {"vision_config": _VISION | {"model_type": "clip_vision_model"}, "image_seq_length": 4},
+    ),
+    "gemma3": (
+        "tree",
+        {"text_config": _MIXED | _IDS, "vision_config": _VISION, "mm_tokens_per_image": 4, "image_token_id": IMAGE},
+    ),
+    "qwen2_vl": (
+        "tree",
+        _QWEN_VL | {"text_config": _MROPE, "vision_config": _QWEN_VISION | {"embed_dim": 16, "hidden_size": 32}},
+    ),
+    "qwen2_5_vl": (
+        "tree",
+        _QWEN_VL
+        | {"text_config": _MROPE}
+        | {"vision_config": _QWEN_VISION | {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32}},
+    ),
+}
+ZOO = DECODERS | SEQ2SEQ | VISION
+
+
+def build(name, seed=0, **changes):
+    kind = name.split("/")[0]
+    settings = ({} if name in VISION else _IDS) | ZOO[name][1] | changes
+    loader = (
+        transformers.AutoModelForSpeechSeq2Seq
+        if kind == "whisper"
+        else transformers.AutoModelForSeq2SeqLM
+        if name in SEQ2SEQ
+        else transformers.AutoModelForImageTextToText
+        if name in VISION
+        else transformers.AutoModelForCausalLM
+    )
+    kernel = {"attn_implementation": settings.pop("attn_implementation")} if "attn_implementation" in settings else {}
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = loader.from_config(transformers.AutoConfig.for_model(kind, **settings), **kernel)
+        for parameter in model.parameters():
+            parameter.data += 0.15 * torch.randn_like(parameter)  # or some would only ever repeat a token
+    model.generation_config.update(pad_token_id=0, eos_token_id=2)
+    return model.eval()
+
+
+shared = cache(build)
+"""The same, built once. For tests that don't change the model."""
