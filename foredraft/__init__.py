@@ -8,11 +8,35 @@ __version__ = "0.1.0"
 # Imported on first use, so that `foredraft --help` doesn't wait for torch.
 _EXPORTS = {
     "api.engine": ["Engine", "Result", "load"],
+    "api.generators": [
+        "BeamSearchSeq2SeqGenerator",
+        "BeamSearchSequenceGenerator",
+        "SamplingSeq2SeqGenerator",
+        "SamplingSequenceGenerator",
+        "TextCompleter",
+        "TextTranslator",
+    ],
+    "api.predictor": ["BlockCausalAdapter", "Predictor"],
+    "candidates.adapter": ["TransformersDrafter"],
+    "candidates.conformance": ["check_drafter"],
     "engine.budget": ["Allowance"],
     "engine.counters": ["GenerationCounters"],
     "engine.drafter": ["CandidateGenerator", "Target"],
     "engine.errors": ["DrafterError", "ForedraftError", "InputError", "ModelError", "UnsupportedModelError"],
+    "engine.generator": [
+        "AbstractSeq2SeqGenerator",
+        "AbstractSequenceGenerator",
+        "Hypothesis",
+        "Seq2SeqGenerator",
+        "Seq2SeqGeneratorOutput",
+        "SequenceGenerator",
+        "SequenceGeneratorOutput",
+        "StepHook",
+        "VerifyHook",
+    ],
+    "engine.processors": ["BannedSequenceProcessor", "NGramRepeatBlockProcessor"],
     "engine.tree": ["Tree"],
+    "engine.verifiers": ["BlockVerifier", "RejectionVerifier"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -1,13 +1,191 @@
+"""The Backend over the C++ library: a whole pass is one call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
 from typing import Any
 
-from foredraft.engine.errors import UnsupportedModelError
+import torch
+from torch import Tensor
+
+from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.kernels.llama import LlamaShape
+from foredraft.kernels.native.library import (
+    FORMATS,
+    PAGE,
+    available_isas,
+    chosen_isa,
+    default_threads,
+    library,
+    words,
+)
+from foredraft.kernels.native.stock import stock_shape, tensors_of
+from foredraft.kernels.native.weights import TensorFiles, as_parts, floats, pack
 
 
-class NativeBackend:
+class _Cache(Cache):
+    def __init__(self, family: object, key: int, length: int = 0) -> None:
+        self.family, self.key, self.length = family, key, length
+
+
+class NativeBackend(Backend):
+    """Row-invariant: a token's logits have the same bits however it is batched, drafted or threaded."""
+
+    name = "native"
+    drafting = "tree"
+    prefill_chunk = 240  # whole tiles on every instruction set
+
+    def __init__(self, shape: LlamaShape, threads: int | None = None, *, copy: int | None = None) -> None:
+        """An empty model. Use `from_files` or `from_model`."""
+        super().__init__()
+        self.shape, self.isa = shape, chosen_isa()
+        self.threads = default_threads() if threads is None else threads
+        self.vocab_size, self.context_limit = shape.vocab_size, shape.context_limit
+        self.dtype = "auto"
+        self._library = library()
+        self._model = self._create() if copy is None else copy
+        self._family = object()  # shared with low-bit copies, as the caches are
+        self._fingerprint: object = None
+        weakref.finalize(self, self._library.fd_free, self._model)
+
+    def _create(self) -> int:
+        s = self.shape
+        sizes = [s.vocab_size, s.hidden, s.intermediate, s.layers, s.heads, s.kv_heads, s.head_dim]
+        listed = words([*sizes, 2 * len(s.inv_freq), min(s.context_limit, 1 << 30), *s.windows])
+        isa = available_isas().index(self.isa)
+        return self._library.fd_create(isa, self.threads, *listed.buffer_info(), s.norm_eps, s.rope_scale)
+
     @classmethod
-    def from_files(cls, config: Any, file: Any, *, threads: int | None = None, progress: bool = False) -> Any:
-        raise UnsupportedModelError("the native library is not built")
+    def from_files(
+        cls, config: Any, file: Callable[[str], Path | None], *, threads: int | None = None, progress: bool = False
+    ) -> NativeBackend:
+        """Load a checkpoint; `file` finds one of its files by name."""
+        backend = cls(LlamaShape.from_config(config), threads)
+        if file("adapter_config.json"):
+            raise UnsupportedModelError("it comes with an adapter")
+        pack(backend._model, backend.shape, TensorFiles(file), progress=progress)
+        return backend
 
     @classmethod
-    def from_model(cls, model: Any, *, threads: int | None = None) -> Any:
-        raise UnsupportedModelError("the native library is not built")
+    def from_model(cls, model: Any, *, threads: int | None = None) -> NativeBackend:
+        """Pack a copy of a transformers model's weights. The backend keeps no reference to it."""
+        backend = cls(stock_shape(model), threads)
+        # Whatever the config says of tying, the model's own output layer counts.
+        pack(backend._model, replace(backend.shape, tied=True), tensors_of(model))
+        backend._fingerprint = backend._fingerprint_of(model)
+        return backend
+
+    @staticmethod
+    def check_model(model: Any) -> None:
+        """Raise what `from_model` would, without packing anything."""
+        stock_shape(model)
+        library()
+
+    def is_current(self, model: Any) -> bool:
+        """Whether `model` still has the weights and settings that were packed. Reads each weight once."""
+        return self._fingerprint == self._fingerprint_of(model)
+
+    def _fingerprint_of(self, model: Any) -> object:
+        tensors = [tensor.detach().contiguous() for tensor in (*model.parameters(), *model.buffers())]
+        if not all(tensor.is_cpu for tensor in tensors):
+            return object()
+        listed = as_parts(tensors)
+        digest = self._library.fd_checksum(listed.buffer_info()[0], len(tensors), self.threads)
+        settings = [part for part in astuple(LlamaShape.from_config(model.config)) if not isinstance(part, Tensor)]
+        return digest, [tensor.dtype for tensor in tensors], settings
+
+    def low_bit_copy(
+        self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = (), sample: Sequence[int] = ()
+    ) -> NativeBackend:
+        if dtype not in ("int8", "int4"):
+            raise InputError(f"a low-bit copy is int8 or int4, not {dtype!r}")
+        if self.dtype != "auto":
+            raise UnsupportedModelError(f"the model is {self.dtype} already")
+        vocab_size = self.vocab_size if vocab_size is None else min(vocab_size, self.vocab_size)
+        skipped, tokens = words(skip), words(sample[: self.context_limit])
+        model = self._library.fd_low_bit_copy(
+            self._model, FORMATS[dtype], vocab_size, *skipped.buffer_info(), *tokens.buffer_info()
+        )
+        copy = NativeBackend(self.shape, self.threads, copy=model)
+        copy.isa, copy.dtype, copy.vocab_size, copy._family = self.isa, dtype, vocab_size, self._family
+        return copy
+
+    def open(self, source: Any = None) -> Cache:
+        if source is not None:
+            raise InputError("the native backend takes token ids only, and no source")
+        return _Cache(self._family, self._library.fd_open(self._model))
+
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+        plan: list[int] = []
+        rows = 0
+        for feed in feeds:
+            if len(feed.parents) != len(feed.nodes) or not 0 <= feed.outputs <= len(feed.tokens) + len(feed.nodes):
+                raise InputError("a feed needs a parent for each node, and no more outputs than rows")
+            plan += (self._key(feed.cache), len(feed.tokens), len(feed.nodes), feed.outputs)
+            plan += (*feed.tokens, *feed.nodes, *feed.parents)
+            rows += feed.outputs
+        listed = words(plan)
+        output = Output(_empty(rows, self.vocab_size), _empty(rows, self.shape.hidden) if hidden else None)
+        self._library.fd_forward(self._model, *listed.buffer_info(), *floats(output.logits), *floats(output.hidden))
+        for feed in feeds:
+            feed.cache.length += len(feed.tokens)
+        return output
+
+    def keep(self, cache: Cache, path: Sequence[int]) -> None:
+        listed = words(path)
+        self._library.fd_keep(self._model, self._key(cache), *listed.buffer_info())
+        cache.length += len(path)
+
+    def crop(self, cache: Cache, length: int) -> None:
+        self._library.fd_crop(self._model, self._key(cache), *words([length]))
+        cache.length = length
+
+    def fork(self, cache: Cache, length: int) -> Cache:
+        return _Cache(self._family, self._library.fd_fork(self._model, self._key(cache), *words([length])), length)
+
+    def close(self, cache: Cache) -> None:
+        self._library.fd_close(self._model, self._key(cache))
+
+    def cache_bytes(self, cache: Cache) -> tuple[int, int]:
+        s = self.shape
+        pages = -(-cache.length // PAGE)
+        return 8 * s.layers * s.kv_heads * s.head_dim * cache.length, pages * self._library.fd_page_bytes(self._model)
+
+    def read_cache(self, cache: Cache) -> tuple[Tensor, Tensor]:
+        """Keys and values [layers, kv_heads, length, head_dim], as transformers stores them."""
+        keys, values = (_empty(*self._cache_shape(cache.length)) for _ in range(2))
+        self._library.fd_transfer(self._model, self._key(cache), floats(keys)[0], *floats(values), False)
+        return keys, values
+
+    def write_cache(self, cache: Cache, keys: Tensor, values: Tensor) -> None:
+        """Fill an empty cache with what `read_cache` would give."""
+        if keys.ndim != 4 or not keys.shape == values.shape == self._cache_shape(keys.shape[2]):
+            raise InputError(f"keys {list(keys.shape)} and values {list(values.shape)} don't fit this model")
+        keys, values = (tensor.detach().to("cpu", torch.float32).contiguous() for tensor in (keys, values))
+        self._library.fd_transfer(self._model, self._key(cache), floats(keys)[0], *floats(values), True)
+        cache.length = keys.shape[2]
+
+    @property
+    def pages_in_use(self) -> int:
+        return self._library.fd_pages_in_use(self._model)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes of weights that a pass reads."""
+        return self._library.fd_weight_bytes(self._model)
+
+    def _cache_shape(self, length: int) -> tuple[int, ...]:
+        return self.shape.layers, self.shape.kv_heads, length, self.shape.head_dim
+
+    def _key(self, cache: Cache) -> int:
+        if not isinstance(cache, _Cache) or cache.family is not self._family:
+            raise InputError("the cache belongs to another backend")
+        return cache.key
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")

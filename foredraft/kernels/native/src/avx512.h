@@ -1,0 +1,15 @@
+// What the two AVX-512 units share. Twelve rows by two vectors fit its 32 registers.
+#pragma once
+
+#include <immintrin.h>
+
+constexpr int LANES = 16, TILE_ROWS = 12, WIDE_ROWS = 3, INTEGER_ROWS = 4;
+
+#include "kernels.h"
+
+namespace {
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats load_halves(const uint8_t* from) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)); }
+
+}  // namespace

@@ -1,0 +1,109 @@
+#include "cache.h"
+
+#include <cstring>
+
+// Freed pages are kept up to this size, since a fresh one costs its page faults.
+constexpr int64_t SPARE_BYTES = 64 << 20;
+
+int64_t CachePool::open(Cache cache) {
+    caches.emplace(next_id, std::move(cache));
+    return next_id++;
+}
+
+Cache& CachePool::at(int64_t id) {
+    const auto found = caches.find(id);
+    require(found != caches.end(), "the cache is closed");
+    return found->second;
+}
+
+void CachePool::close(int64_t id) {
+    if (caches.count(id)) crop(at(id), 0);
+    caches.erase(id);
+}
+
+int64_t CachePool::fork(int64_t id, int64_t length) {
+    const Cache& cache = at(id);
+    require(0 <= length && length <= cache.length, "a fork can't be longer than its cache");
+    return open({int(length), {}, {cache.pages.begin(), cache.pages.begin() + round_up(length, PAGE) / PAGE}});
+}
+
+void CachePool::crop(Cache& cache, int64_t length) {
+    require(0 <= length && length <= cache.length, "a crop can't lengthen a cache");
+    cache.length = int(length);
+    cache.parents.clear();
+    for (; int64_t(cache.pages.size()) * PAGE >= length + PAGE; cache.pages.pop_back()) release(cache.pages.back());
+}
+
+template <class Visit> void CachePool::for_slot(int slot, Visit visit) const {
+    const int64_t padded = round_up(shape.head_dim, BLOCK);
+    for (int layer = 0; layer < shape.layers; layer++)
+        for (int head = 0; head < shape.kv_heads; head++)
+            visit(keys_at(shape, layer, head) + slot % PAGE, values_at(shape, layer, head) + slot % PAGE * padded);
+}
+
+void CachePool::keep(Cache& cache, const int64_t* path, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        require(0 <= path[i] && path[i] < int64_t(cache.parents.size()) &&
+                    cache.parents[path[i]] == (i ? path[i - 1] : -1),
+                "the nodes to keep are not a path from the root");
+    make_writable(cache, cache.length, cache.length + int(count));
+    for (int i = 0; i < count; i++) {
+        if (path[i] == i) continue;
+        const int from = cache.length + int(path[i]), to = cache.length + i, shift = from % PAGE - to % PAGE;
+        const float* source = cache.pages[from / PAGE]->as<float>();
+        float* target = cache.pages[to / PAGE]->as<float>();
+        for_slot(to, [&](int64_t key, int64_t value) {
+            for (int d = 0; d < shape.head_dim; d++) target[key + d * PAGE] = source[key + shift + d * PAGE];
+            std::memcpy(target + value, source + value + shift * round_up(shape.head_dim, BLOCK), 4 * shape.head_dim);
+        });
+    }
+    cache.length += int(count);
+    crop(cache, cache.length);
+}
+
+void CachePool::make_writable(Cache& cache, int first, int end) {
+    if (first == end) return;
+    cache.pages.reserve(round_up(end, PAGE) / PAGE);
+    for (size_t index = first / PAGE; index * PAGE < size_t(end); index++) {
+        if (index == cache.pages.size()) {
+            cache.pages.push_back(new_page());
+        } else if (cache.pages[index].use_count() > 1) {
+            Page own = new_page();
+            std::memcpy(own->as<float>(), cache.pages[index]->as<float>(), page_bytes());
+            cache.pages[index] = std::move(own);
+        }
+    }
+}
+
+void CachePool::transfer(Cache& cache, float* keys, float* values, bool into_cache) {
+    const auto copy = [&](float& inside, float& outside) { into_cache ? inside = outside : outside = inside; };
+    for (int slot = 0; slot < cache.length; slot++) {
+        float* page = cache.pages[slot / PAGE]->as<float>();
+        int64_t at = int64_t(slot) * shape.head_dim;
+        for_slot(slot, [&](int64_t key, int64_t value) {
+            for (int d = 0; d < shape.head_dim; d++) {
+                copy(page[key + d * PAGE], keys[at + d]);
+                copy(page[value + d], values[at + d]);
+            }
+            at += int64_t(cache.length) * shape.head_dim;
+        });
+    }
+}
+
+Page CachePool::new_page() {
+    if (spare.empty()) {
+        spare.push_back(std::make_shared<Memory>(page_bytes()));
+        pages_made++;
+    }
+    Page page = std::move(spare.back());
+    spare.pop_back();
+    return page;
+}
+
+void CachePool::release(Page& page) {
+    if (page.use_count() > 1) return;
+    if (spare.size() < 2 || int64_t(spare.size()) * page_bytes() < SPARE_BYTES)
+        spare.push_back(page);
+    else
+        pages_made--;
+}

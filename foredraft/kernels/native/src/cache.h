@@ -1,0 +1,49 @@
+// The paged KV cache. Forks share pages, and a shared page is copied before it is written.
+#pragma once
+
+#include <unordered_map>
+
+#include "isa.h"
+#include "memory.h"
+
+using Page = std::shared_ptr<Memory>;
+
+// Slots hold `length` committed tokens by position, then the pending nodes in the order fed.
+struct Cache {
+    int length = 0;
+    std::vector<int> parents;  // of the pending nodes; -1 is the last committed token
+    std::vector<Page> pages;
+
+    int slots() const { return length + int(parents.size()); }
+};
+
+// The caches of a model and of its low-bit copies.
+class CachePool {
+  public:
+    explicit CachePool(const Shape& shape) : shape(shape) {}
+
+    int64_t open(Cache cache = {});
+    Cache& at(int64_t id);
+    void close(int64_t id);
+    int64_t fork(int64_t id, int64_t length);
+    void crop(Cache& cache, int64_t length);
+    void keep(Cache& cache, const int64_t* path, int64_t count);
+    // Gives the cache pages of its own for the slots [first, end).
+    void make_writable(Cache& cache, int first, int end);
+    // Copies the committed tokens to or from keys and values [layers][kv_heads][length][head_dim].
+    void transfer(Cache& cache, float* keys, float* values, bool into_cache);
+
+    int64_t page_bytes() const { return 4 * keys_at(shape, shape.layers, 0); }
+    int64_t pages_in_use() const { return pages_made - int64_t(spare.size()); }
+
+  private:
+    Page new_page();
+    void release(Page& page);
+    // Calls visit(key, value) with the offsets in its page at which a slot starts, for each layer and head.
+    template <class Visit> void for_slot(int slot, Visit visit) const;
+
+    const Shape shape;
+    std::unordered_map<int64_t, Cache> caches;
+    std::vector<Page> spare;
+    int64_t next_id = 1, pages_made = 0;
+};

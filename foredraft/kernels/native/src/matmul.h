@@ -1,0 +1,171 @@
+// Matrix products: a tile of rows times a panel or two, with the sums in registers.
+#pragma once
+
+enum Finish { SET, ADD };  // a gated matrix sets silu(gate) * up
+
+struct Product {
+    const Matrix& matrix;
+    const Input& input;
+    int rows;
+    float* out;
+    int64_t out_stride;
+    Finish finish;
+};
+
+constexpr int64_t LOOKAHEAD = 2048;  // bytes between a weight's prefetch and its use
+
+// Prefetches a line for each line of weights used, `pace` bytes apart. Addresses are integers,
+// since they may run past the matrix.
+struct Ahead {
+    uintptr_t at;
+    int64_t pace;
+
+    template <int BYTES, int PANELS> INLINE void fetch(int64_t panel_bytes) {
+        UNROLL for (int line = 0; line < (BYTES + 63) / 64; line++) {
+            UNROLL for (int panel = 0; panel < PANELS; panel++)
+                __builtin_prefetch(reinterpret_cast<const void*>(at + panel * panel_bytes));
+            at += BYTES < 64 ? pace * BYTES / 64 : pace;
+        }
+    }
+};
+
+// One vector of a panel's weights for input `k` of a block.
+template <Format F> INLINE Floats weights_at(const uint8_t* block, int k, int vector) {
+    if constexpr (F == F32) return load(block + (k * 2 + vector) * 4 * LANES);
+    if constexpr (F == F16) return load_halves(block + (k * 2 + vector) * 2 * LANES);
+    const Words pair = load<Words>(block + (k / 2 * 2 + vector) * 4 * LANES);
+    return Floats(k % 2 ? pair & 0xffff0000 : pair << 16);
+}
+
+template <Format F, int ROWS, int PANELS>
+INLINE void add_float_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* weights, int64_t panel_bytes,
+                            const float* x, int64_t stride, Ahead& ahead) {
+    constexpr int PAIR_BYTES = block_bytes(F, COLUMNS) / (BLOCK / 2);
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++, weights += PAIR_BYTES, x += 2) {
+        ahead.fetch<PAIR_BYTES, PANELS>(panel_bytes);
+        UNROLL for (int k = 0; k < 2; k++) {
+            Floats w[2 * PANELS];
+            UNROLL for (int v = 0; v < 2 * PANELS; v++) w[v] = weights_at<F>(weights + v / 2 * panel_bytes, k, v % 2);
+            UNROLL for (int row = 0; row < ROWS; row++) {
+                const Floats input = splat(x[row * stride + k]);
+                UNROLL for (int v = 0; v < 2 * PANELS; v++) sums[row][v] = multiply_add(input, w[v], sums[row][v]);
+            }
+        }
+    }
+}
+
+// A block's dot products are exact integers; only their scaled sum over the blocks rounds.
+template <Format F, int ROWS>
+INLINE void add_integer_block(Floats (&sums)[ROWS][2], const uint8_t* weights, const Input& input, int first_row,
+                              int block, Ahead& ahead) {
+    constexpr bool SPLIT = F == I8 && !WIDE_DOT;  // a byte is 16 * its high nibble + its low one
+    constexpr int STEPS = F == I8 ? 8 : 4;
+    const int8_t* x = input.bytes + first_row * input.stride + block * BLOCK;
+    Ints dots[ROWS][2] = {}, highs[ROWS][2] = {};
+    ahead.at += ahead.pace * COLUMNS / 32;  // the scales
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.at - 64));
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        ahead.fetch<4 * COLUMNS, 1>(0);
+        UNROLL for (int v = 0; v < 2; v++) {
+            const Words packed = load<Words>(weights + 2 * COLUMNS + (step * 2 + v) * 4 * LANES);
+            const Words low = packed & 0x0f0f0f0f, high = packed >> 4 & 0x0f0f0f0f;
+            UNROLL for (int row = 0; row < ROWS; row++) {
+                const auto four = [&](int at) { return Words{} + load<uint32_t>(x + row * input.stride + 4 * at); };
+                if constexpr (F == I4) dots[row][v] = dot(dot(dots[row][v], low, four(2 * step)), high, four(2 * step + 1));
+                if constexpr (F == I8) dots[row][v] = dot(dots[row][v], SPLIT ? low : packed, four(step));
+                if constexpr (SPLIT) highs[row][v] = dot(highs[row][v], high, four(step));
+            }
+        }
+    }
+    UNROLL for (int row = 0; row < ROWS; row++) {
+        const int64_t at = (first_row + row) * (input.stride / BLOCK) + block;
+        UNROLL for (int v = 0; v < 2; v++) {
+            Ints total = widen(dots[row][v]) - input.sums[at] * (F == I8 ? 128 : 8);
+            if constexpr (SPLIT) total += widen(highs[row][v]) * 16;
+            const Floats scale = load_halves(weights + v * 2 * LANES) * input.scales[at];
+            sums[row][v] = multiply_add(to_floats(total), scale, sums[row][v]);
+        }
+    }
+}
+
+// Adds the bias to a panel's sums [rows][2], `stride` vectors apart, and writes them.
+void finish_panel(const Product& p, int first_row, int rows, int panel, const Floats* sums, int stride) {
+    const Matrix& m = p.matrix;
+    for (int row = 0; row < rows; row++, sums += stride) {
+        float* out = p.out + (first_row + row) * p.out_stride;
+        Floats pair[2] = {sums[0], sums[1]};
+        if (m.bias)
+            for (int v = 0; v < 2; v++) pair[v] += load(m.bias + panel * COLUMNS + v * LANES);
+        if (m.gated) {
+            const Floats silu = pair[0] / (1.0f + exponential(-pair[0]));
+            store_first(out + panel * LANES, silu * pair[1], m.outputs - panel * LANES);
+            continue;
+        }
+        for (int v = 0, column = panel * COLUMNS; v < 2 && column < m.outputs; v++, column += LANES)
+            store_first(out + column, p.finish == ADD ? pair[v] + load(out + column) : pair[v], m.outputs - column);
+    }
+}
+
+template <Format F, int ROWS, int PANELS>
+__attribute__((noinline)) void multiply_tile(const Product& p, int first_row, int panel, Ahead ahead) {
+    const int64_t panel_bytes = p.matrix.panel_bytes, stride = p.input.stride;
+    const uint8_t* weights = p.matrix.data + panel * panel_bytes;
+    const float* x = p.input.values + first_row * stride;
+    const int blocks = int(panel_bytes / block_bytes(F, COLUMNS));
+    const int turn = blocks - int(LOOKAHEAD / block_bytes(F, COLUMNS));
+    Floats sums[ROWS][2 * PANELS];
+    UNROLL for (auto& row : sums) UNROLL for (Floats& sum : row) sum = Floats{};
+    for (int block = 0; block < blocks; block++, weights += block_bytes(F, COLUMNS), x += BLOCK) {
+        if (PANELS > 1 && block == turn) ahead.at += (PANELS - 1) * panel_bytes;  // on to the next tile's panels
+        if constexpr (F == I8 || F == I4)
+            add_integer_block<F, ROWS>(sums, weights, p.input, first_row, block, ahead);
+        else
+            add_float_block<F, ROWS, PANELS>(sums, weights, panel_bytes, x, stride, ahead);
+    }
+    Floats done[ROWS][2 * PANELS];  // a copy, so that `sums` has no address and stays in registers
+    UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) done[row][v] = sums[row][v];
+    for (int next = 0; next < PANELS; next++)
+        finish_panel(p, first_row, ROWS, panel + next, &done[0][2 * next], 2 * PANELS);
+}
+
+template <Format F> void multiply_as(Team& team, const Product& p) {
+    constexpr bool INTEGER = F == I8 || F == I4;
+    constexpr int MOST_ROWS = INTEGER ? INTEGER_ROWS : TILE_ROWS;
+    const Matrix& m = p.matrix;
+    const int tiles = (p.rows + MOST_ROWS - 1) / MOST_ROWS;
+    // A row or two make too few chains of additions to fill the pipeline; a second panel doubles them.
+    const bool wide = !INTEGER && p.rows <= WIDE_ROWS;
+    team.divide(m.panels, wide ? 2 : 1, [&](int panel, int panels) {
+        const uintptr_t here = reinterpret_cast<uintptr_t>(m.data) + panel * m.panel_bytes;
+        if constexpr (!INTEGER)
+            if (panels == 2)
+                return with_count<WIDE_ROWS>(p.rows, [&](auto rows) {
+                    multiply_tile<F, rows.value, 2>(p, 0, panel, {here + LOOKAHEAD, 64});
+                });
+        for (int tile = 0; tile < tiles; tile++) {
+            const int first = p.rows * tile / tiles, end = p.rows * (tile + 1) / tiles;
+            // Several tiles use a panel from the cache, and each fetches its share of the next one.
+            const Ahead ahead = tiles == 1 ? Ahead{here + LOOKAHEAD, 64}
+                                           : Ahead{here + m.panel_bytes + m.panel_bytes * tile / tiles, (63 + tiles) / tiles};
+            with_count<MOST_ROWS>(end - first, [&](auto rows) { multiply_tile<F, rows.value, 1>(p, first, panel, ahead); });
+        }
+    });
+}
+
+void multiply(Team& team, const Product& p) {
+    switch (p.matrix.format) {
+        case F32: return multiply_as<F32>(team, p);
+        case F16: return multiply_as<F16>(team, p);
+        case BF16: return multiply_as<BF16>(team, p);
+        case I8: return multiply_as<I8>(team, p);
+        case I4: return multiply_as<I4>(team, p);
+    }
+}
+
+// `weights_at` for a float format that is known only at run time.
+INLINE Floats float_weights_at(const Matrix& m, int panel, int input, int vector) {
+    const uint8_t* block = m.data + panel * m.panel_bytes + input / BLOCK * block_bytes(m.format, COLUMNS);
+    if (m.format == F32) return weights_at<F32>(block, input % BLOCK, vector);
+    if (m.format == F16) return weights_at<F16>(block, input % BLOCK, vector);
+    return weights_at<BF16>(block, input % BLOCK, vector);
+}

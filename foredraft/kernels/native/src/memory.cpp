@@ -1,0 +1,53 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "isa.h"
+
+namespace {
+
+constexpr int64_t HUGE_PAGE = 2 << 20;
+#ifdef FOREDRAFT_SANITIZE
+constexpr bool POOLED = false;  // every piece comes from malloc, whose bounds the sanitizer knows
+#else
+constexpr bool POOLED = true;
+#endif
+
+}  // namespace
+
+Memory::Memory(int64_t size) : size(size) {
+    if (size < HUGE_PAGE || !POOLED) {
+        if (posix_memalign(&start, 64, std::max<int64_t>(size, 1))) throw std::bad_alloc();
+        std::memset(start, 0, size);
+        return;
+    }
+    mapping = mmap(nullptr, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) throw std::bad_alloc();
+    start = reinterpret_cast<void*>(round_up(reinterpret_cast<intptr_t>(mapping), HUGE_PAGE));
+#ifdef MADV_HUGEPAGE
+    madvise(start, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+}
+
+Memory::~Memory() {
+    if (mapping)
+        munmap(mapping, size + HUGE_PAGE);
+    else
+        std::free(start);
+}
+
+uint8_t* Arena::take_bytes(int64_t size) {
+    if (POOLED) size = round_up(size, 64);
+    if (chunks.empty() || offset + size > chunks.back()->size) {
+        // Chunks grow with the model. What is never touched takes no memory.
+        chunks.push_back(std::make_unique<Memory>(POOLED ? std::max(size, std::min(4 * used, 256 * HUGE_PAGE)) : size));
+        offset = 0;
+    }
+    used += size;
+    offset += size;
+    return chunks.back()->as<uint8_t>() + offset - size;
+}

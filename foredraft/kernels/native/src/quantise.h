@@ -1,0 +1,88 @@
+// Rounds weights and activations to blocks of 32 integers with a scale, like GGUF's Q8_0 and Q4_0.
+#pragma once
+
+// A row's scales depend on that row alone, so integer products are row-invariant too.
+void quantise_row(const Input& input, int row, int size) {
+    for (int block = 0; block * BLOCK < size; block++) {
+        const int64_t at = row * input.stride + block * BLOCK, index = row * (input.stride / BLOCK) + block;
+        Floats largest = {}, sum = {};
+        UNROLL for (int k = 0; k < BLOCK; k += LANES) largest = most(largest, magnitude(load(input.values + at + k)));
+        const float limit = most_of(largest), gain = limit > 1e-30f ? 127 / limit : 0;
+        UNROLL for (int k = 0; k < BLOCK; k += LANES) {
+            using Bytes = uint8_t __attribute__((vector_size(LANES)));
+            const Floats scaled = load(input.values + at + k) * gain;
+            store(input.bytes + at + k, __builtin_convertvector(nearest_bits(scaled), Bytes));
+            sum += nearest(scaled);
+        }
+        const float total = sum_of(sum);  // NaN if any value is, and then so is the scale
+        input.sums[index] = total == total ? int32_t(total) : 0;
+        input.scales[index] = total == total ? limit / 127 : total;
+    }
+}
+
+INLINE Floats inverse_or_zero(Floats x) { return magnitude(x) > 1e-30f ? 1.0f / x : Floats{}; }
+
+template <Format F> INLINE Floats level_of(Floats weight, Floats gain) {
+    return least(most(nearest(weight * gain), splat(F == I8 ? -127 : -8)), splat(F == I8 ? 127 : 7));
+}
+
+// The scale of each column's block. With only 16 levels it pays to try several, clipping the
+// largest weight more or less, and to keep the one with the least weighted squared error.
+template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], const float* importance) {
+    Floats extreme = {};
+    for (Floats weight : weights) extreme = magnitude(weight) > magnitude(extreme) ? weight : extreme;
+    if constexpr (F == I8) return magnitude(extreme) / 127.0f;
+    Floats best = extreme / -8.0f, best_fit = {};
+    const Floats unit = inverse_or_zero(extreme);
+    constexpr float levels[] = {-8, -7, -7.3f, -7.65f, -8.35f, -8.7f, -9.2f, 7, 7.4f};
+    for (float level : levels) {
+        Floats cross = {}, square = {};
+        for (int k = 0; k < BLOCK; k++) {
+            const Floats q = level_of<F>(weights[k], unit * level), weighted = q * importance[k];
+            cross = multiply_add(weighted, weights[k], cross);
+            square = multiply_add(weighted, q, square);
+        }
+        const Floats scale = cross * inverse_or_zero(square), fit = scale * cross;
+        best = fit > best_fit ? scale : best;
+        best_fit = most(best_fit, fit);
+    }
+    return best;
+}
+
+template <Format F>
+void quantise_vector(const Matrix& from, const Matrix& to, int panel, int vector, const float* means,
+                     const float* variances) {
+    Floats drift = {};  // what the rounding takes from the output at the mean input
+    for (int block = 0; block * BLOCK < from.inputs; block++) {
+        Floats weights[BLOCK];
+        float importance[BLOCK];
+        for (int k = 0; k < BLOCK; k++) {
+            weights[k] = float_weights_at(from, panel, block * BLOCK + k, vector);
+            importance[k] = variances ? variances[block * BLOCK + k] : 1;
+        }
+        uint8_t* out = to.data + panel * to.panel_bytes + block * block_bytes(F, COLUMNS);
+        const Floats wanted = best_scale<F>(weights, importance);
+        for (int lane = 0; lane < LANES; lane++) store(out + 2 * (vector * LANES + lane), half_of_float(wanted[lane]));
+        const Floats scale = load_halves(out + 2 * vector * LANES), gain = inverse_or_zero(scale);
+        constexpr int PER_LANE = F == I8 ? 4 : 8;
+        for (int step = 0; step < BLOCK / PER_LANE; step++) {
+            Words packed = {};
+            UNROLL for (int i = 0; i < PER_LANE; i++) {
+                const int k = step * PER_LANE + i;
+                const Floats q = level_of<F>(weights[k], gain);
+                packed |= (nearest_bits(q) + (F == I8 ? 128 : 8)) << (i % 4 * 8 + i / 4 * 4);
+                if (means) drift += (weights[k] - q * scale) * means[block * BLOCK + k];
+            }
+            store(out + 2 * COLUMNS + (step * 2 + vector) * 4 * LANES, packed);
+        }
+    }
+    const int column = panel * COLUMNS + vector * LANES;
+    if (to.bias) store(to.bias + column, from.bias ? load(from.bias + column) + drift : drift);
+}
+
+void quantise(const Matrix& from, const Matrix& to, const float* means, const float* variances,
+              [[maybe_unused]] int threads) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 2)
+    for (int half = 0; half < 2 * to.panels; half++)
+        (to.format == I8 ? quantise_vector<I8> : quantise_vector<I4>)(from, to, half / 2, half % 2, means, variances);
+}

@@ -1,0 +1,51 @@
+// The threads of a pass: how they share work and wait for each other.
+#pragma once
+
+struct Span {
+    int first, end;
+};
+
+class Team {
+  public:
+    const int me, size;
+
+    // `counters` has `stride` zeros for the barrier, and as many for each call of `divide`.
+    Team(int me, int size, Counter* counters, int stride)
+        : me(me), size(size), arrivals(counters), stage(counters + stride), stride(stride) {}
+
+    // Spins, since a stage lasts microseconds; then yields, in case the cores are oversubscribed.
+    void wait() {
+        if (size == 1) return;
+        expected += size;
+        __atomic_add_fetch(&arrivals->value, 1, __ATOMIC_ACQ_REL);
+        for (int spins = 0; __atomic_load_n(&arrivals->value, __ATOMIC_ACQUIRE) < expected; spins++) {
+            if (spins > 4000) sched_yield();
+#if defined(__x86_64__)
+            __builtin_ia32_pause();
+#endif
+        }
+    }
+
+    Span share(int count, int thread) const {
+        return {int(int64_t(count) * thread / size), int(int64_t(count) * (thread + 1) / size)};
+    }
+
+    // Runs body(first, count) over `count` items, `bite` at a time. A thread goes through its own
+    // share in order, which keeps its reads sequential, then helps those that are behind.
+    template <class Body> INLINE void divide(int count, int bite, Body body) {
+        for (int turn = 0; turn < size; turn++) {
+            const int owner = (me + turn) % size;
+            const Span span = share(count, owner);
+            int* taken = &stage[owner].value;
+            while (span.first + __atomic_load_n(taken, __ATOMIC_RELAXED) < span.end) {
+                const int first = span.first + __atomic_fetch_add(taken, bite, __ATOMIC_RELAXED);
+                if (first < span.end) body(first, least(bite, span.end - first));
+            }
+        }
+        stage += stride;
+    }
+
+  private:
+    Counter *arrivals, *stage;
+    int stride, expected = 0;
+};

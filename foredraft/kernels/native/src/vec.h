@@ -1,0 +1,75 @@
+// The vector types, and all that can be said of them without naming an instruction.
+// Before this file, an instruction set defines LANES and its tile sizes.
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+
+constexpr int COLUMNS = 2 * LANES;  // of a panel
+
+// An instruction set defines these.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+INLINE Floats load_halves(const uint8_t* from);
+// Each lane gains the dot product of its four unsigned bytes with its four signed ones. Unless
+// WIDE_DOT, the unsigned ones must be nibbles, at most eight calls may add up, and `widen` ends the sum.
+INLINE Ints dot(Ints sum, Words unsigned_bytes, Words signed_bytes);
+INLINE Ints widen(Ints sum);
+
+template <class T> INLINE T least(T a, T b) { return b < a ? b : a; }
+template <class T> INLINE T most(T a, T b) { return a < b ? b : a; }  // a NaN in `a` stays, here and above
+
+template <class T = Floats> INLINE T load(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T> INLINE void store(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+
+INLINE void store_first(float* to, Floats value, int count) {
+    if (count >= LANES) return store(to, value);
+    for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+constexpr float ROUNDER = 12582912.0f;
+INLINE Floats nearest(Floats value) { return value + ROUNDER - ROUNDER; }
+INLINE Words nearest_bits(Floats value) { return Words(value + ROUNDER) - Words(splat(ROUNDER)); }
+
+// Folds the lanes pairwise, in one fixed order.
+template <class Fold> INLINE float fold(Floats value, Fold both) {
+    float lanes[LANES];
+    store(lanes, value);
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int lane = 0; lane < half; lane++) lanes[lane] = both(lanes[lane], lanes[lane + half]);
+    return lanes[0];
+}
+INLINE float sum_of(Floats value) { return fold(value, [](float a, float b) { return a + b; }); }
+INLINE float most_of(Floats value) { return fold(value, [](float a, float b) { return most(a, b); }); }
+
+// e^x to about an ulp. The floor keeps results, and their products, clear of slow denormals.
+INLINE Floats exponential(Floats x) {
+    x = least(most(x, splat(-60)), splat(80));
+    const Floats twos = nearest(x * 1.44269504f);
+    Floats rest = multiply_add(twos, splat(-0.693359375f), x);  // ln 2 in two parts
+    rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+    constexpr float series[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    Floats sum = splat(1.f / 5040);
+    UNROLL for (float term : series) sum = multiply_add(sum, rest, splat(term));
+    return sum * Floats((nearest_bits(twos) + 127) << 23);
+}
+
+// Calls `body` with the constant equal to `count`, from 1 to MOST, so that its loops unroll.
+template <int N> struct Count { static constexpr int value = N; };
+template <int MOST, class Body> INLINE void with_count(int count, Body body) {
+    if (count == MOST) return body(Count<MOST>{});
+    if constexpr (MOST > 1) with_count<MOST - 1>(count, body);
+}

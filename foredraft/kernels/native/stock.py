@@ -1,0 +1,87 @@
+"""Whether a transformers model in memory computes just what its config and weights say."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from foredraft.engine.errors import UnsupportedModelError
+from foredraft.kernels.llama import LlamaShape
+from foredraft.kernels.native.library import FORMATS
+
+_PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, nn.SiLU)
+_EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention")
+
+
+def stock_shape(model: Any) -> LlamaShape:
+    """The shape of an unmodified model. Anything that the native backend wouldn't run is refused."""
+    if not hasattr(model, "config"):
+        raise UnsupportedModelError("it is not a transformers model")
+    shape = LlamaShape.from_config(model.config)
+    home = f"transformers.models.{shape.family}.modeling_{shape.family}"
+    if type(model).__module__ != home or not type(model).__name__.endswith("ForCausalLM"):
+        raise UnsupportedModelError(f"its class is {type(model).__name__}")
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise UnsupportedModelError("a global forward hook is registered")
+    if model.config._attn_implementation not in _EXACT_ATTENTION:
+        raise UnsupportedModelError(f"its attention is {model.config._attn_implementation!r}")
+    if model.training and any(getattr(model.config, name, 0) for name in ("attention_dropout", "resid_pdrop")):
+        raise UnsupportedModelError("it is in training mode, with dropout")
+    for name, module in model.named_modules():
+        _check_module(name or "the model", module, home)
+    _check_parts(model, shape)
+    # A model cast to 16 bits has rounded frequencies; the config's exact ones are used then.
+    rotary = model.model.rotary_emb
+    if rotary.inv_freq.dtype == torch.float32 and rotary.inv_freq.shape == shape.inv_freq.shape:
+        return replace(shape, inv_freq=rotary.inv_freq.detach().clone(), rope_scale=float(rotary.attention_scaling))
+    return shape
+
+
+def tensors_of(model: Any) -> dict[str, Tensor]:
+    return {name: parameter.detach() for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def _check_module(name: str, module: nn.Module, home: str) -> None:
+    kind = type(module)
+    if kind not in _PLAIN and kind.__module__ != home and kind.__name__ != "SiLUActivation":
+        raise UnsupportedModelError(f"{name} is a {kind.__name__}")
+    if "forward" in vars(module) or not kind.forward.__module__.startswith(("torch.", "transformers.")):
+        raise UnsupportedModelError(f"the forward method of {name} has been replaced")
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # transformers leaves hooks of its own behind once hidden states have been asked for.
+    if any(not getattr(hook, "__module__", "").startswith("transformers.utils.") for hook in hooks):
+        raise UnsupportedModelError(f"{name} has a forward hook")
+    for weight in module._parameters.values():
+        if weight is not None and not (type(weight) is nn.Parameter and weight.is_cpu and weight.dtype in FORMATS):
+            raise UnsupportedModelError(f"{name} has a {type(weight).__name__} of {weight.dtype} on {weight.device}")
+
+
+def _check_parts(model: Any, shape: LlamaShape) -> None:
+    """Stock modules can still be missing, resized or rearranged."""
+    if len(model.model.layers) != shape.layers:
+        raise UnsupportedModelError(f"it has {len(model.model.layers)} layers, and its config {shape.layers}")
+    tensors = tensors_of(model)
+    expected = {"model.embed_tokens.weight": shape.vocab_size, "lm_head.weight": shape.vocab_size}
+    expected["model.norm.weight"] = shape.hidden
+    rows = {"qkv": (shape.heads + 2 * shape.kv_heads) * shape.head_dim, "gate_up": 2 * shape.intermediate}
+    for index, layer in enumerate(model.model.layers):
+        if layer.self_attn.layer_idx != index or layer.self_attn.scaling != shape.head_dim**-0.5:
+            raise UnsupportedModelError(f"the attention of layer {index} has been moved or rescaled")
+        for role, modules in shape.projections(index).items():
+            sizes = [len(tensors.get(f"{module}.weight", ())) for module in modules]
+            if sum(sizes) != rows.get(role, shape.hidden):
+                raise UnsupportedModelError(f"{modules[0]} doesn't have the size that the config gives")
+            for kind in ("weight", "bias") if shape.has_bias(role) else ("weight",):
+                expected |= {f"{module}.{kind}": size for module, size in zip(modules, sizes, strict=True)}
+        norms = {"input_layernorm": shape.hidden, "post_attention_layernorm": shape.hidden}
+        if shape.qk_norm:
+            norms |= {"self_attn.q_norm": shape.head_dim, "self_attn.k_norm": shape.head_dim}
+        expected |= {f"model.layers.{index}.{norm}.weight": size for norm, size in norms.items()}
+    if odd := expected.items() ^ {(name, tensor.size(0)) for name, tensor in tensors.items()}:
+        raise UnsupportedModelError(f"{min(odd)[0]} isn't what the config describes")
+    if any(getattr(module, "variance_epsilon", shape.norm_eps) != shape.norm_eps for module in model.modules()):
+        raise UnsupportedModelError("one of its norms has another epsilon than the config")

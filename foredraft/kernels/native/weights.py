@@ -1,0 +1,122 @@
+"""Hands a model's tensors to the library one matrix at a time, from files or from memory."""
+
+from __future__ import annotations
+
+import json
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.kernels.llama import LlamaShape
+from foredraft.kernels.native.library import FORMATS, library, words
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+# In the order of the library's enums.
+_ROLES = ("qkv", "output", "gate_up", "down", "embedding", "head")
+_LAYER_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
+_FINAL_NORM, _INV_FREQ = 4, 5
+
+
+class TensorFiles:
+    """The tensors of a safetensors checkpoint, sharded or not."""
+
+    def __init__(self, file: Callable[[str], Path | None]) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in [single] if (single := file("model.safetensors")) else _shards(file):
+            with _open(path) as tensors:
+                self._paths |= dict.fromkeys(tensors.keys(), path)
+        if EMBEDDING not in self._paths:
+            raise UnsupportedModelError(f"its checkpoint has no tensor named {EMBEDDING}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._paths:
+            raise InputError(f"the checkpoint lacks {name}, which its config calls for")
+        # Mapped anew for each tensor, so that the pages already read don't stay in this process.
+        with _open(self._paths[name]) as tensors:
+            return tensors.get_tensor(name)
+
+
+def _shards(file: Callable[[str], Path | None]) -> list[Path]:
+    index = file("model.safetensors.index.json")
+    if index is None:
+        raise UnsupportedModelError("it has no model.safetensors")
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{index} is not an index of shards ({error}); download or save it again") from None
+    paths = {name: file(name) for name in names}
+    if missing := [name for name, path in paths.items() if path is None]:
+        raise InputError(f"{index} names {missing[0]}, which is missing; download or save it again")
+    return [path for path in paths.values() if path]
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or not safetensors ({error}); download or save it again") from None
+
+
+def pack(model: int, shape: LlamaShape, tensors: TensorFiles | dict[str, Tensor], *, progress: bool = False) -> None:
+    """Fill the library's `model` with the tensors that transformers would call by these names."""
+
+    def matrix(layer: int, role: str, modules: Sequence[str], *, biased: bool = False) -> None:
+        parts = [tensors[f"{module}.weight"].contiguous() for module in modules]
+        if foreign := [part.dtype for part in parts if part.dtype not in FORMATS]:
+            raise UnsupportedModelError(f"{modules[0]} has weights of type {foreign[0]}")
+        bias = torch.cat([tensors[f"{module}.bias"].float().flatten() for module in modules]) if biased else None
+        listed = as_parts(parts)
+        inputs = {"output": shape.heads * shape.head_dim, "down": shape.intermediate}.get(role, shape.hidden)
+        try:
+            if any(part.shape[1:] != (inputs,) for part in parts):
+                raise InputError("its size doesn't match the config")
+            library().fd_set_matrix(
+                model, layer, _ROLES.index(role), listed.buffer_info()[0], len(parts), *floats(bias)
+            )
+        except InputError as error:
+            raise InputError(f"cannot load {modules[0]}, of shape {list(parts[0].shape)}: {error}") from None
+
+    def vector(layer: int, which: int, name: str) -> None:
+        values = tensors[name].float().contiguous()
+        try:
+            library().fd_set_vector(model, layer, which, *floats(values))
+        except InputError as error:
+            raise InputError(f"cannot load {name}, of shape {list(values.shape)}: {error}") from None
+
+    # The largest come first, while there is nothing else in memory beside their two copies.
+    tied = shape.tied and (HEAD not in tensors or torch.equal(tensors[HEAD], tensors[EMBEDDING]))
+    matrix(0, "embedding", [EMBEDDING.removesuffix(".weight")])
+    if not tied:
+        matrix(0, "head", [HEAD.removesuffix(".weight")])
+    vector(0, _FINAL_NORM, "model.norm.weight")
+    library().fd_set_vector(model, 0, _INV_FREQ, *floats(shape.inv_freq))
+    for layer in tqdm(range(shape.layers), "Loading", unit="layer", leave=False, disable=None if progress else True):
+        for role, modules in shape.projections(layer).items():
+            matrix(layer, role, modules, biased=shape.has_bias(role))
+        for which, norm in enumerate(_LAYER_NORMS[: 4 if shape.qk_norm else 2]):
+            vector(layer, which, f"model.layers.{layer}.{norm}.weight")
+
+
+def as_parts(tensors: Iterable[Tensor]) -> array[int]:
+    """The library's `Part` for each of these contiguous tensors, which must outlive its use."""
+    return words(word for t in tensors for word in (t.data_ptr(), t.nbytes, FORMATS.get(t.dtype, -1)))
+
+
+def floats(tensor: Tensor | None) -> tuple[int, int]:
+    """The address and the size of a buffer, or of none."""
+    if tensor is None:
+        return 0, 0
+    if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()):
+        raise InputError(f"expected a contiguous float32 tensor on the CPU, not {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr(), tensor.numel()
