@@ -83,7 +83,7 @@ class Journal:
                     row = _object(line)
                     if row is not None:
                         yield row
-                    elif line.startswith(b"{") and not line.endswith(b"\n"):
+                    elif line[:2] in (b"{", b'{"') and not line.endswith(b"\n"):
                         break
                     elif line.strip():
                         raise line_error(self.path, number, "not a row that Foredraft wrote; choose another file")

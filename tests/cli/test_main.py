@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from foredraft.cli.main import COMMANDS
+from foredraft.cli.terminal import printable
+from tests.cli.running import invoke
+
+
+def test_help_lists_every_command_and_imports_no_torch():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "foredraft", "--help"], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "foredraft.cli.terminal" in imported
+    assert not imported & {"torch", "transformers", "numpy", "ray"}
+    assert set(COMMANDS) <= {line.split()[0] for line in run.stdout.splitlines() if line.strip()}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(capsys, command):
+    run = invoke(capsys, command, "--help")
+    assert run.status == 0
+    assert run.out.startswith(f"usage: foredraft {command}")
+
+
+def run_command_that(body, **streams):
+    """A process in which `generate` is replaced by `body`."""
+    script = (
+        "import sys; from foredraft.cli import generate, main\n"
+        f"def run(args): {body}\n"
+        "generate.run = run; sys.exit(main.main(['generate']))"
+    )
+    return subprocess.run([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True, **streams)
+
+
+def test_a_closed_pipe_ends_in_one_line():
+    reader, writer = os.pipe()
+    os.close(reader)
+    run = run_command_that("print('answer')", stdout=writer)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (141, "foredraft: stopped: the output pipe was closed\n")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_ends_in_one_line():
+    with open("/dev/full", "w") as full:
+        run = run_command_that("print('answer')", stdout=full)
+    assert (run.returncode, run.stderr) == (2, "foredraft: error: No space left on device\n")
+
+
+def test_ctrl_c_ends_in_one_line():
+    run = run_command_that("raise KeyboardInterrupt")
+    assert (run.returncode, run.stderr) == (130, "foredraft: interrupted\n")
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2J\r\x07\x9b\u202e\udc80\té\n") == "a\\x1b[2J\\r\\x07\\x9b\\u202e\\udc80\té\n"
+
+
+def test_an_error_is_one_printable_line(capsys):
+    run = invoke(capsys, "generate", "--input", "no\x1b[2J\nsuch")
+    assert (run.status, run.err) == (2, "foredraft: error: cannot read no\\x1b[2J such: No such file or directory\n")
