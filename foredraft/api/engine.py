@@ -24,6 +24,7 @@ from foredraft.engine.request import FinishReason, Request
 from foredraft.engine.sampler import Processor, Sampler, Sampling, require, require_count
 from foredraft.engine.selector import Selector
 from foredraft.engine.text import TextStream
+from foredraft.engine.verifiers import VERIFIERS
 
 DEFAULT_PREFIX_CACHE = 512 << 20
 
@@ -143,14 +144,16 @@ class Engine:
         draft: Draft = "auto",
         budget: int | None = None,
         prefix_cache: int = DEFAULT_PREFIX_CACHE,
+        verifier: str | None = None,
         backend_reason: str | None = None,
         encoder_decoder: bool = False,
     ) -> None:
-        require_count("prefix_cache", prefix_cache, 0)
+        _check_settings(budget, prefix_cache, verifier)
         self.target, self.backend, self.tokenizer = target, target.backend, target.tokenizer
         self.backend_reason = backend_reason
         """Why `backend="auto"` didn't pick the native backend."""
         self.budget = make_budget(budget, self.backend)
+        self.selector = VERIFIERS[verifier](self.budget) if verifier else None
         self.drafter = make_drafter(draft, target)
         self.prefixes = PrefixCache(self.backend, prefix_cache) if prefix_cache else None
         ends = generation_config.eos_token_id
@@ -197,6 +200,8 @@ class Engine:
         )
 
     def loop(self, *, batch_size: int = 1, selector: Selector | None = None) -> Loop:
+        """A loop of its own over this engine's backend, drafter, budget and prefix cache."""
+        selector = selector or self.selector
         return Loop(
             self.backend, self.drafter, self.budget, selector=selector, prefixes=self.prefixes, batch_size=batch_size
         )
@@ -240,6 +245,16 @@ class Engine:
         return ends | {token for token, word in added if word.special and word.content in options.stop_strings}
 
 
+def _check_settings(budget: int | None, prefix_cache: int, verifier: str | None) -> None:
+    if budget is not None:
+        check_budget(budget)
+    require_count("prefix_cache", prefix_cache, 0)
+    if verifier is not None:
+        require("verifier", verifier, str, VERIFIERS.__contains__, " or ".join(VERIFIERS))
+        if budget is None:
+            raise InputError(f"the {verifier} verifier needs a fixed budget; pass budget=N (--budget N)")
+
+
 def _decoder_prompt(config: Any) -> list[int]:
     """How the answer of an encoder-decoder model starts."""
     start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
@@ -258,14 +273,13 @@ def load(
     dtype: str = "auto",
     threads: int | None = None,
     prefix_cache: int = DEFAULT_PREFIX_CACHE,
+    verifier: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = False,
 ) -> Engine:
     """Load a model from the Hugging Face hub or a folder."""
     check_spec(draft)  # what can be refused without the weights is refused first
-    if budget is not None:
-        check_budget(budget)
-    require_count("prefix_cache", prefix_cache, 0)
+    _check_settings(budget, prefix_cache, verifier)
     checkpoint = Checkpoint.find(model, trust_remote_code=trust_remote_code)
     tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
     chosen, reason = load_backend(checkpoint, backend, device=device, dtype=dtype, threads=threads, progress=progress)
@@ -275,6 +289,7 @@ def load(
         draft=draft,
         budget=budget,
         prefix_cache=prefix_cache,
+        verifier=verifier,
         backend_reason=reason,
         encoder_decoder=checkpoint.config.is_encoder_decoder,
     )

@@ -126,9 +126,12 @@ class Backend(ABC):
         """The greatest depth that a tree may have after `length` committed tokens."""
         return self.context_limit - length - 1
 
-    def low_bit_copy(self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = ()) -> Backend:
+    def low_bit_copy(
+        self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = (), sample: Sequence[int] = ()
+    ) -> Backend:
         """An int8 or int4 copy of the model that works on this backend's own caches.
 
-        It scores only the first `vocab_size` tokens, and leaves out the layers in `skip`.
+        It scores only the first `vocab_size` tokens, and leaves out the layers in `skip`. `sample` is
+        the ids of ordinary text: the rounding is fitted to the activations that it causes.
         """
         raise UnsupportedModelError(f"the {self.name} backend has no {dtype} kernels; use the native one")

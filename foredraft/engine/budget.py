@@ -19,9 +19,11 @@ MAX_NODES = 1024
 
 _OFFERED_NODES = 32
 _HOPELESS = 0.02  # below this chance a node's gain is lost in the noise of any measurement
-_PROBE_EVERY = 16
+_PROBE_EVERY = 12
 _TOLERANCE = 0.01  # the share of time that a drafter may waste
 _SAVINGS = 24  # the most credit that it can hold, in plain steps
+_DEBT = 64  # and the most that it can owe
+_SLOW_CALL = 3  # in plain steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +90,7 @@ class FixedBudget(Budget):
 class MeasuredBudget(Budget):
     """Verifies the count of nodes that maximises expected tokens over measured time.
 
-    The drafter has an account, in seconds: it earns the time that its nodes save, pays for the
+    The drafter has an account, in plain steps: it earns the time that its nodes save, pays for the
     time that it takes, and gets a small allowance. In debt it is left out. So one that doesn't
     pay wastes a bounded share of the run, and is still probed now and then.
     """
@@ -96,46 +98,59 @@ class MeasuredBudget(Budget):
     def __init__(self) -> None:
         self._curves: dict[int, CostCurve] = {}  # by the number of requests
         self._calibration = Calibration()
-        self._credit = _SAVINGS / 4  # in plain steps
+        self._credit = _SAVINGS / 4
+        self._pardon = True
+        self._margin: float | None = None  # what an accepted node earns in this step; None if nobody drafted
         self._choices = 0
 
     def allow(self, requests: int, prefill_rows: int) -> Allowance | None:
         curve = self._curves.get(requests)
         # A pass with a prompt in it has no idle arithmetic to spend on guesses.
-        if curve is None or prefill_rows or self._credit < 0:
+        if curve is None or not curve.measured or prefill_rows or self._credit < 0:
             return None
         return Allowance(_OFFERED_NODES, requests, curve)
 
     def prune(self, trees: Sequence[Tree], allowance: Allowance, draft_time: float) -> list[Tree]:
+        self._margin = 0.0
         if not any(trees):
             return list(trees)
-        assert allowance.cost is not None
+        curve = self._curves[allowance.requests]
         calibrated = [self._calibration.probs(tree) for tree in trees]
         ranked = sorted(
             (-prob, node, owner) for owner, probs in enumerate(calibrated) for node, prob in enumerate(probs)
         )
-        probs = [-prob for prob, _, _ in ranked]
+        probs = [-prob for prob, _, _ in ranked[: curve.reach + len(trees) - 1] if -prob >= _HOPELESS]
         count, _ = allowance.best_count(probs, draft_time)
-        self._credit += sum(probs[:count]) / len(trees) + 1 - allowance.cost(count) / allowance.cost(0)
+        if count:
+            self._margin = _gain(curve, probs[:count], len(trees)) / sum(probs[:count])
         kept: list[list[int]] = [[] for _ in trees]
-        for _, node, owner in ranked[: self._probe(count, probs)]:
+        for _, node, owner in ranked[: self._probe(count, probs, curve, len(trees))]:
             kept[owner].append(node)
         return [
             replace(tree, probs=probs).select(nodes) if nodes else NO_TREE
             for tree, probs, nodes in zip(trees, calibrated, kept, strict=True)
         ]
 
-    def _probe(self, count: int, probs: Sequence[float]) -> int:
-        """Now and then try a neighbour of the best count, so that its cost doesn't go stale."""
+    def _probe(self, count: int, probs: Sequence[float], curve: CostCurve, requests: int) -> int:
+        """Now and then try another count, if the account can pay for it, so that no cost goes stale.
+
+        Half and twice the rows lead from the edge of one tile to the edge of another.
+        """
         self._choices += 1
         turn, wait = divmod(self._choices, _PROBE_EVERY)
         if wait:
             return count
-        if turn % 2 and count < len(probs) and probs[count] >= _HOPELESS:
-            return count + 1
-        return 0 if turn % 8 == 0 else max(count - 1, 0)
+        rows = requests + count
+        others = (0, count + 1, (rows + 1) // 2 - requests, count - 1, count + 1, 2 * rows - requests, count - 1)
+        other = min(max(others[turn % len(others)], 0), len(probs))
+        loss = max(_gain(curve, probs[:count], requests) - _gain(curve, probs[:other], requests), 0)
+        if self._credit - loss < _SAVINGS / 4:
+            return count
+        self._credit -= loss
+        return other
 
     def record(self, step: Step) -> None:
+        margin, self._margin = self._margin, None
         for entry in step.verified:
             if entry.proposed:
                 self._calibration.record(entry.proposed, entry.tokens)
@@ -144,9 +159,23 @@ class MeasuredBudget(Budget):
         requests = len(step.verified)
         curve = self._curves.get(requests) or self._curves.setdefault(requests, CostCurve(requests))
         curve.record(sum(len(entry.tree) for entry in step.verified), step.verify_time)
-        if self._credit >= 0:  # one slow call, or a pause of the process, costs no more than a few steps
-            self._credit -= min(step.draft_time / curve(0), _SAVINGS / 8)
-        self._credit = min(self._credit + _TOLERANCE, _SAVINGS)
+        if margin is not None:
+            accepted = sum(len(entry.path) for entry in step.verified)
+            self._credit += margin * accepted - self._charge(step.draft_time / curve(0))
+        self._credit = min(max(self._credit + _TOLERANCE, -_DEBT), _SAVINGS)
+
+    def _charge(self, steps: float) -> float:
+        """One slow call is pardoned: a warm-up, or a pause of the process. The next must be earned."""
+        self._pardon |= self._credit >= _SAVINGS
+        if steps > _SLOW_CALL and self._pardon:
+            self._pardon = False
+            return _SLOW_CALL
+        return steps
+
+
+def _gain(curve: CostCurve, probs: Sequence[float], requests: int) -> float:
+    """The plain steps that verifying nodes with these `probs` is expected to save."""
+    return sum(probs) / requests + 1 - curve(len(probs)) / curve(0)
 
 
 def check_budget(nodes: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from foredraft.engine.tree import ROOT, Tree
 
 _BINS = 8
-_MEMORY = 0.995  # a record fades over a few hundred guesses
+_MEMORY = 0.985  # a record fades over about a hundred guesses
 _PRIOR = 1.5  # a drafter is believed until it has claimed about this many hits
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterable
 
 _SAMPLES = 9
+_SETTLED = 4  # a point with this many samples is trusted to tell the level
+_RECENT = 3
 _EXACT_KNOTS = 16
-_DRIFT = 0.25
 
 
 class CostCurve:
@@ -15,46 +17,68 @@ class CostCurve:
 
     Kernels work in tiles, so the shape is a staircase and is kept point by point. The level
     follows the context's length and the machine's load, which keeps old points comparable.
+    A run of passes with one count says nothing of the shape, so it moves only the level.
     """
 
     def __init__(self, requests: int) -> None:
         self._hopeful_slope = 1 / (requests + 11)  # what is unmeasured looks cheap, so it gets tried
+        self._levels: deque[float] = deque(maxlen=_RECENT)
         self._level = 0.0
         self._knots = [0]
         self._shape = [1.0]
-        self._samples: list[deque[float]] = [deque(maxlen=_SAMPLES)]
+        self._samples = [deque([1.0] * _SETTLED, maxlen=_SAMPLES)]
+        self._last = self._furthest = 0
 
     @property
     def measured(self) -> bool:
-        return self._level > 0
+        """Whether it knows a plain pass. The very first is often slow, so that takes two."""
+        return len(self._levels) > 1
+
+    @property
+    def reach(self) -> int:
+        """The most nodes that it will vouch for, so that a hope that is wrong costs little."""
+        return 2 * self._furthest + 3
 
     def __call__(self, nodes: int) -> float:
-        knots, shape = self._knots, self._shape
-        above = bisect_left(knots, nodes)
-        if above == len(knots):
-            slope = self._hopeful_slope * shape[0]
-            if knots[-1] >= 4:
-                slope = max((shape[-1] - shape[0]) / knots[-1], slope / 16)
-            return self._level * (shape[-1] + slope * (nodes - knots[-1]))
-        if knots[above] == nodes:
-            return self._level * shape[above]
-        share = (nodes - knots[above - 1]) / (knots[above] - knots[above - 1])
-        return self._level * (shape[above - 1] + share * (shape[above] - shape[above - 1]))
+        return self._level * self._shape_at(nodes)
 
     def record(self, nodes: int, seconds: float) -> None:
-        if not self.measured:
-            self._level = max(seconds, 1e-9)
+        seconds = max(seconds, 1e-9)
         knot = nodes if nodes <= _EXACT_KNOTS else nodes - nodes % (1 << nodes.bit_length() - 3)
-        surprise = seconds / self(nodes)
-        expected = self(knot) / self._level
+        expected = self._shape_at(knot)
+        seconds *= expected / self._shape_at(nodes)  # as if it had had `knot` nodes
         place = bisect_left(self._knots, knot)
         if place == len(self._knots) or self._knots[place] != knot:
             self._knots.insert(place, knot)
             self._shape.insert(place, expected)
             self._samples.insert(place, deque([expected], maxlen=_SAMPLES))
         samples = self._samples[place]
-        samples.append(max(expected * surprise, 1e-9))
-        # The lower median: noise only ever adds time, and one slow pass must not bar a count.
-        self._shape[place] = sorted(samples)[(len(samples) - 1) // 2]
-        if len(samples) > 3:
-            self._level *= min(max(surprise, 0.5), 1.5) ** _DRIFT
+        settled = len(samples) >= _SETTLED
+        if self._levels and (knot != self._last or not settled):
+            samples.append(seconds / self._level)
+            self._shape[place] = _lower_median(samples)
+        if settled or not self._levels:
+            self._levels.append(seconds / self._shape[place])
+            self._level = _lower_median(self._levels)
+        if len(samples) > 2:  # from here on its median is a measurement, not the first hope
+            self._furthest = max(self._furthest, knot)
+        self._last = knot
+
+    def _shape_at(self, nodes: int) -> float:
+        knots, shape = self._knots, self._shape
+        above = bisect_left(knots, nodes)
+        if above == len(knots):
+            slope = self._hopeful_slope * shape[0]
+            if knots[-1] >= 3:
+                slope = max((shape[-1] - shape[0]) / knots[-1], slope / 16)
+            return shape[-1] + slope * (nodes - knots[-1])
+        if knots[above] == nodes:
+            return shape[above]
+        share = (nodes - knots[above - 1]) / (knots[above] - knots[above - 1])
+        return shape[above - 1] + share * (shape[above] - shape[above - 1])
+
+
+def _lower_median(values: Iterable[float]) -> float:
+    """Noise only ever adds time, and one slow pass must not bar a count."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2]
