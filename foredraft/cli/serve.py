@@ -1,0 +1,84 @@
+"""Serve a model over the OpenAI protocol.
+
+Sizes are bytes, or end in K, M or G (powers of 1024). SIGTERM lets running requests finish.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from importlib.util import find_spec
+
+from foredraft.cli.options import add_model_options, add_ray_option, count, load_options, ray_options
+from foredraft.cli.terminal import note
+from foredraft.engine.errors import InputError
+from foredraft.server.settings import Settings
+
+_LIBRARIES = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
+
+
+def size(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,18})(?:([KMG])(?:I?B)?)?", text.upper())):
+        raise ArgumentTypeError(f"must be a size such as 65536, 512M or 4G, not {text!r}")
+    return int(match[1]) << 10 * " KMG".index(match[2] or " ")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_options(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
+    add("--port", type=count(0), default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--name", help="what clients call the model (default: --model)")
+    add("--api-key", metavar="KEY", help="require this key (default: FOREDRAFT_API_KEY, which `ps` doesn't show)")
+    add(
+        "--learn-across-requests",
+        action="store_true",
+        help="let drafters use one request's text for another; timing can then leak it",
+    )
+    add = parser.add_argument_group("limits").add_argument
+    add("--max-batch", metavar="N", type=count(1), help=f"sequences decoded together (default: {Settings.max_batch})")
+    add("--max-queue", metavar="N", type=count(0), help=f"more that may wait (default: {Settings.max_queue})")
+    add("--max-body", metavar="SIZE", type=size, help=f"of a request's body (default: {Settings.max_body >> 20}M)")
+    add("--max-cache", metavar="SIZE", type=size, help=f"of running sequences (default: {Settings.max_cache >> 30}G)")
+    add("--prefix-cache", metavar="SIZE", type=size, help="of past sequences, 0 for none (default: 512M)")
+    add(
+        "--client-timeout",
+        metavar="SECONDS",
+        type=count(1),
+        help=f"for a body to arrive, or a stalled stream to be read (default: {Settings.client_timeout})",
+    )
+    add(
+        "--drain-timeout",
+        metavar="SECONDS",
+        type=count(0),
+        help=f"for requests to finish after SIGTERM (default: {Settings.drain_timeout})",
+    )
+    add_ray_option(parser)
+
+
+def run(args: Namespace) -> None:
+    if missing := [name for name in _LIBRARIES if not find_spec(name)]:
+        raise InputError(f"the server needs {', '.join(missing)}; install the extra: pip install 'foredraft[serve]'")
+    if args.workers and not args.ray:
+        raise InputError("--workers counts Ray replicas; add --ray")
+    given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
+    settings = Settings(**{"api_key": os.environ.get("FOREDRAFT_API_KEY"), **given})
+    options = load_options(args) | ({} if args.prefix_cache is None else {"prefix_cache": args.prefix_cache})
+
+    def announce(url: str) -> None:
+        if settings.api_key is None and not re.match(r"http://(127\.|localhost:|\[::1\])", url):
+            note("foredraft: there is no API key, so anyone who can reach this address can use the model")
+        note(f"Serving {settings.name or args.model} at {url}")
+
+    if args.ray:
+        from foredraft.server.replicas import serve_replicas
+
+        serve_replicas(args.ray, options, settings, args.host, args.port, announce, **ray_options(args))
+    else:
+        from foredraft.api.engine import load
+        from foredraft.server.process import serve
+
+        serve(lambda: load(**options, progress=sys.stderr.isatty()), settings, args.host, args.port, announce)

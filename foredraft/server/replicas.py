@@ -1,0 +1,102 @@
+"""The server as Ray Serve replicas, each with its own engine, behind Ray's proxy and router."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from foredraft.api.cluster import connect, plan_workers, worker_threads
+from foredraft.api.engine import load
+from foredraft.engine.errors import InputError, ModelError
+from foredraft.server.process import base_url, listen, start
+from foredraft.server.settings import Settings
+
+APPLICATION = "foredraft"
+
+
+class Replica:
+    def __init__(self, load_options: Mapping[str, Any], settings: Settings) -> None:
+        options = {**load_options, "threads": load_options.get("threads") or worker_threads()}
+        self._service = start(lambda: load(**options), settings)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._service.app
+
+    def check_health(self) -> None:
+        if not self._service.worker.alive:
+            raise ModelError("the worker has stopped")  # Ray then replaces the replica
+
+
+def application(
+    load_options: Mapping[str, Any],
+    settings: Settings | None = None,
+    *,
+    replicas: int = 1,
+    cpus: float = 1,
+    gpus: int = 0,
+) -> Any:
+    """What `ray.serve.run` takes. `load_options` are those of `foredraft.load`; the rest holds for each replica."""
+    serve, settings = _ray_serve(), settings or Settings()
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+        # Ray's default would keep batches tiny. Past its capacity a replica answers 429 itself.
+        max_ongoing_requests=2 * settings.capacity,
+        max_queued_requests=settings.capacity,
+        max_constructor_retry_count=2,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        logging_config={"enable_access_log": False},
+    )
+    return deployment.bind(dict(load_options), settings)
+
+
+def serve_replicas(
+    address: str,
+    load_options: Mapping[str, Any],
+    settings: Settings,
+    host: str,
+    port: int,
+    announce: Callable[[str], None],
+    *,
+    workers: int | None = None,
+    cpus: int | None = None,
+    gpus: int = 0,
+) -> None:
+    """Deploy, wait for SIGTERM or SIGINT, then drain and remove the deployment."""
+    if address == "local":
+        with listen(host, port) as probe:  # Ray's proxy is slow to tell of a port in use, and can't pick a free one
+            port = probe.getsockname()[1]
+    elif port == 0:
+        raise InputError("a Ray cluster's proxy needs a fixed port, not 0; give one with --port")
+    with connect(address, gpus=gpus) as ray:
+        serve = _ray_serve()
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        replicas, share = plan_workers(nodes, workers, cpus, gpus)
+        serve.start(http_options={"host": host, "port": port})
+        try:
+            try:
+                serve.run(
+                    application(load_options, settings, replicas=replicas, cpus=share, gpus=gpus), name=APPLICATION
+                )
+            except RuntimeError as error:  # its last line is the replica's own error
+                raise ModelError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+            stopped = threading.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: stopped.set())
+            announce(base_url(host, port))
+            stopped.wait()
+        finally:
+            serve.delete(APPLICATION)
+
+
+def _ray_serve() -> Any:
+    try:
+        from ray import serve
+    except ImportError as error:
+        raise InputError("Ray Serve is not installed; install the extra: pip install 'foredraft[ray]'") from error
+    return serve

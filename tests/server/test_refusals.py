@@ -1,0 +1,127 @@
+import json
+import socket
+
+import httpx
+import pytest
+
+from tests.server.harness import PATIENCE, serving
+
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
+TEXT = {"prompt": "hi", "max_tokens": 2}
+JSON = {"content-type": "application/json"}
+
+
+def schema(definition):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        (CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (CHAT | {"tool_choice": "required"}, "tool_choice"),
+        (CHAT | {"store": True}, "store"),
+        (CHAT | {"temprature": 1}, "temprature"),
+        (CHAT | {"temperature": -1}, "temperature"),
+        (CHAT | {"temperature": "1"}, "temperature"),
+        (CHAT | {"n": True}, "n"),
+        (CHAT | {"n": 129}, "n"),
+        (CHAT | {"stop": ""}, "stop"),
+        (CHAT | {"stop": ["a", ""]}, "stop[1]"),
+        (CHAT | {"stop": ["a"] * 17}, "stop"),
+        (CHAT | {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT | {"logit_bias": {"259": 1}}, "logit_bias"),
+        (CHAT | {"logit_bias": {"cat": 1}}, "logit_bias.cat"),
+        (CHAT | {"max_completion_tokens": 3}, "max_tokens"),
+        (CHAT | {"stream_options": {"include_usage": True}}, "stream_options"),
+        (CHAT | {"messages": []}, "messages"),
+        (CHAT | {"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
+        (CHAT | {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
+        (CHAT | {"prediction": {"type": "content", "content": "x" * 513}}, "prediction"),
+        (CHAT | {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT | schema({"type": "nothing"}), "response_format"),
+        (CHAT | schema({"$ref": "#/missing"}), "response_format"),
+        (CHAT | schema({"type": "array", "uniqueItems": True}), "response_format"),
+        (TEXT | {"prompt": ""}, "prompt"),
+        (TEXT | {"prompt": []}, "prompt"),
+        (TEXT | {"prompt": [[]]}, "prompt"),
+        (TEXT | {"prompt": [259]}, "prompt"),
+        (TEXT | {"prompt": ["a"] * 65, "n": 2}, "n"),
+        (TEXT | {"suffix": "x"}, "suffix"),
+        (TEXT | {"best_of": 3}, "best_of"),
+        (TEXT | {"echo": True, "logprobs": 1}, "echo"),
+        ({"max_tokens": 2}, "prompt"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, body, param):
+    assert error_of(server.post(**body), 400)["param"] == param
+
+
+def test_values_that_ask_for_nothing_are_taken(server):
+    idle = {"tools": [], "tool_choice": "none", "store": False, "stop": None, "audio": None, "user": "u", "n": None}
+    assert server.tokens(**CHAT, **idle, seed=1) == server.tokens(**CHAT, seed=1)
+
+
+def test_the_context_can_be_filled_but_not_passed(server):
+    assert len(server.tokens(prompt="x" * 510, max_tokens=2, logit_bias={"2": -100})) == 2
+    for body in ({"prompt": "x" * 511}, {"prompt": "x" * 513}, {"prompt": "x" * 10**6}, {"max_tokens": 10**30}):
+        assert error_of(server.post(**TEXT | body), 400)["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff\xfe\x00",
+        b"[" * 100_000,
+        b'{"prompt": "hi", "temperature": NaN}',
+        b'{"prompt": "hi", "seed": ' + b"9" * 5000 + b"}",
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "hi", "\\ud800": 1}',
+        b'{"prompt": "hi", "prediction": {"type": "content", "content": "\\ud800"}}',
+        json.dumps(TEXT | schema({"const": "\ud800"})).encode(),
+        json.dumps(TEXT | schema({"const": float("inf")})).encode(),
+    ],
+    ids=lambda content: repr(content[-24:]),
+)
+def test_a_broken_body_is_a_400(server, content):
+    assert error_of(server.http.post("/v1/completions", content=content, headers=JSON), 400)["message"]
+
+
+def test_other_mistakes_have_the_same_shape(server):
+    error_of(server.http.get("/v1/embeddings"), 404)
+    error_of(server.http.get("/v1/completions"), 405)
+    form = server.http.post("/v1/completions", data={"prompt": "hi"})
+    assert "Content-Type" in error_of(form, 400)["message"]
+
+
+def test_the_key_guards_all_but_health(load):
+    with serving(load(), api_key="sesame") as server, httpx.Client(base_url=server.root, trust_env=False) as stranger:
+        for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Bearer é".encode()}):
+            for path in ("/v1/models", "/metrics", "/openapi.json"):
+                assert error_of(stranger.get(path, headers=headers), 401)["code"] == "invalid_api_key"
+            error_of(stranger.post("/v1/completions", json=TEXT, headers=headers), 401)
+        assert stranger.get("/health").json() == {"status": "ok"}
+        assert server.openai.completions.create(model="tiny", **TEXT).usage.prompt_tokens == 2
+
+
+def test_a_body_that_is_too_large_or_late_is_refused_unread(load):
+    def status_after_headers(length):
+        with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
+            client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % length)
+            return int(client.recv(1000).split()[1])
+
+    with serving(load(), max_body=100, client_timeout=1) as server:
+        assert status_after_headers(101) == 413
+        assert status_after_headers(100) == 408
+        error_of(server.http.post("/v1/completions", content=iter([b" " * 60] * 2), headers=JSON), 413)
+        assert server.http.post("/v1/completions", content=json.dumps(TEXT).ljust(100), headers=JSON).status_code == 200

@@ -1,0 +1,34 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.server.harness import PATIENCE, command, until
+
+
+def replicas_of(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return [child for child in children if child.status() != "zombie" and "ServeReplica" in " ".join(child.cmdline())]
+
+
+@pytest.mark.slow
+def test_two_replicas_answer_as_one_engine_and_outlive_a_kill(tiny_folder, tmp_path, plain):
+    expected = [plain.generate("abc", raw=True, max_new_tokens=16, temperature=1, seed=seed) for seed in range(8)]
+    with command(tiny_folder, tmp_path / "log", "--ray", "--workers", "2", "--name", "tiny") as server:
+        with ThreadPoolExecutor(8) as pool:
+            answers = list(pool.map(lambda seed: server.tokens(prompt="abc", seed=seed), range(8)))
+        assert answers == [result.tokens for result in expected]
+        chunks = server.openai.completions.create(model="tiny", prompt="abc", seed=0, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0].text
+        assert server.post(prompt="abc", best_of=2).json()["error"]["param"] == "best_of"
+
+        first, _ = replicas_of(server)
+        first.kill()
+        until(lambda: not first.is_running() and len(replicas_of(server)) == 2)
+        assert [server.tokens(prompt="abc", seed=seed) for seed in range(8)] == answers
+
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(PATIENCE) == 0
+        until(lambda: all(not child.is_running() or child.status() == "zombie" for child in family))
