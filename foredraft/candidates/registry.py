@@ -64,6 +64,13 @@ def with_parameter(spec: str, key: str, value: str) -> str | None:
     return "+".join(map(str, parts)) if takers else None
 
 
+def has_plugin(spec: str) -> bool:
+    """Whether any part of a spec is a file's or another package's."""
+    return any(
+        part.name not in (*_BUILT_IN, "none") and not part.name.startswith("model:") for part in parse_spec(spec)
+    )
+
+
 def plugin_files(spec: str) -> list[Path]:
     """The Python files that a spec names."""
     return [path for part in parse_spec(spec) if (path := _plugin_file(part.name))]

@@ -1,0 +1,79 @@
+"""Time drafters against plain decoding, and check that their tokens are the same.
+
+Writes results.json, results.csv, Spec-Bench answer files, traces for `replay` and report.html.
+Run the same command again to go on after a kill. Exit status 1 means that tokens differed.
+"""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from foredraft.cli import options
+from foredraft.cli.options import count
+from foredraft.cli.terminal import note, printable, show
+
+DEFAULT_OUT = "foredraft-bench"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", metavar="FILE", help="prompts: JSON Lines, JSON, CSV or text (default: a small built-in set)")
+    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where the results go (default: %(default)s)")
+    add("--overwrite", action="store_true", help="start again, even if DIR holds a run")
+    add("--limit", metavar="N", type=count(1), help="only the first N questions of each task")
+    add("--turns", metavar="N", type=count(1), help="only the first N turns of each question")
+    add("--batch-size", metavar="B", type=count(1), default=1, help="questions decoded together (default: 1)")
+    add("--raw", action="store_true", help="don't apply the chat template")
+    add("--share-prefill", action="store_true", help="compute each prompt once for all sides, to save time")
+    add("--verifier", choices=["rejection", "block"], help="a research rule; needs --temperature and --budget")
+    add_comparison_options(parser)
+    options.add_model_options(parser, many_drafts=True)
+    options.add_sampling_options(parser)
+    options.add_ray_option(parser)
+    parser.set_defaults(max_new_tokens=128, seed=0)
+
+
+def add_comparison_options(parser: ArgumentParser) -> None:
+    """The flags that `replay` has too."""
+    add = parser.add_argument
+    add("--warm", action="store_true", help="let drafters keep what earlier prompts taught them")
+    sweep = "a side for each value of the budget or of a drafter's parameter, as in budget=4,8,16; may be repeated"
+    add("--sweep", metavar="NAME=A,B", action="append", default=[], help=sweep)
+
+
+def run(args: Namespace) -> int:
+    from foredraft.api.engine import Options
+    from foredraft.lab.bench import bench
+    from foredraft.lab.runner import Settings
+    from foredraft.lab.sides import make_sides
+    from foredraft.lab.table import format_table
+    from foredraft.lab.workload import read_workload
+
+    model = options.load_options(args)
+    settings = Settings(
+        sides=make_sides(args.draft or ["auto"], model.pop("budget"), args.sweep),
+        model=model,
+        options=Options(**options.sampling_options(args), raw=args.raw),
+        batch_size=args.batch_size,
+        warm=args.warm,
+        share_prefill=args.share_prefill,
+        verifier=args.verifier,
+    )
+    questions = read_workload(args.input, limit=args.limit, turns=args.turns)
+    ray = {"address": args.ray, **options.ray_options(args)} if args.ray else None
+    results = bench(settings, questions, args.out, overwrite=args.overwrite, ray=ray, progress=sys.stderr.isatty())
+
+    lines = [f"{results['model']}, {results['backend']} backend.", *results["conditions"]]
+    lines += ["", format_table(results["summary"]), ""]
+    mismatches = results["mismatches"]
+    if mismatches:
+        where = "{side} on question {question_id}, turn {turn}, token {token}".format(**mismatches[0])
+        lines.append(f"DIFFERENT from plain decoding: {len(mismatches)} of the answers. The first is {where}.")
+    elif mismatches is not None and len(settings.sides) > 1:
+        lines.append("Every drafter's tokens are identical to plain decoding's.")
+    show(printable("\n".join([*lines, f"Report: {Path(args.out, 'report.html')}", ""])))
+    if skipped := results["skipped"]:
+        note(f"foredraft: skipped {len(skipped)} of the prompts (see results.json), the first being {skipped[0]}")
+    return 1 if mismatches else 0

@@ -1,0 +1,108 @@
+"""Runs requests through a loop and writes down what each step did."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.engine.loop import Loop
+from foredraft.engine.request import Request
+from foredraft.engine.step import Step, Verified
+from foredraft.engine.tree import ROOT
+
+
+@dataclass
+class Answer:
+    """One side's answer to one turn. Times are seconds.
+
+    The requests of a batch share each pass's time, so that a sum over answers is time on the clock.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    """For each verify pass: the tree's `tokens`, `parents`, `probs` and `sources`, the accepted
+    `path`, how many tokens it `committed`, and the depths at which a guess was `judged`."""
+    first_token_time: float = 0.0
+    prefill_time: float = 0.0
+    decode_time: float = 0.0
+    draft_time: float = 0.0
+    verify_time: float = 0.0
+    walk_time: float = 0.0
+    cache_size: int = 0
+    cache_capacity: int = 0
+    text: str = ""
+    pieces: list[str] = field(default_factory=list)
+    """The text that each token added."""
+
+
+@dataclass
+class Turn:
+    """A prompt, and every side's answer to it."""
+
+    question_id: Any
+    category: str
+    task: str
+    group: int
+    """Turns that were timed together share it: those of a question, or of a batch."""
+    question: int
+    """The question's place in the run; ids may repeat."""
+    prompt: str
+    answers: dict[str, Answer]
+    finished_at: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"answers": {label: vars(answer) for label, answer in self.answers.items()}}
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Turn:
+        return cls(**row | {"answers": {label: Answer(**answer) for label, answer in row["answers"].items()}})
+
+
+def record_answers(loop: Loop, requests: Sequence[Request], shared_prefill: float = 0.0) -> list[Answer]:
+    """Run `requests` as one batch. `shared_prefill` is the time already spent on their caches."""
+    answers = {request: Answer() for request in requests}
+    counted = 0.0
+
+    def record(step: Step) -> None:  # the loop's clock has stopped by the time that it calls a hook
+        nonlocal counted
+        seconds, counted = loop.counters.generation_time - counted, loop.counters.generation_time
+        for entry in step.verified:
+            answer, share = answers[entry.request], 1 / len(step.verified)
+            if entry.prefill:
+                answer.first_token_time = shared_prefill + loop.counters.prefill_time
+                continue
+            answer.steps.append(_describe(entry, loop.drafter.name))
+            answer.decode_time += share * seconds
+            answer.draft_time += share * step.draft_time
+            answer.verify_time += share * step.verify_time
+            answer.walk_time += share * step.walk_time
+        # No request decodes until all have a first token, so that no pass is of both kinds.
+        prefilling = any(not each.finish_reason and len(each.tokens) == each.prompt_size for each in requests)
+        for request in requests:
+            request.paused = prefilling and len(request.tokens) > request.prompt_size
+
+    with loop.register_pass_hook(record):
+        for _ in loop.run(requests):
+            pass
+    per_prompt_token = (shared_prefill + loop.counters.prefill_time) / sum(each.prompt_size for each in requests)
+    for request, answer in answers.items():
+        answer.tokens = request.new_tokens
+        answer.prefill_time = per_prompt_token * request.prompt_size
+        answer.cache_size, answer.cache_capacity = request.counters.cache_size, request.counters.cache_capacity
+    return list(answers.values())
+
+
+def _describe(entry: Verified, drafter: str) -> dict[str, Any]:
+    tree, committed = entry.tree, len(entry.tokens)
+    last = entry.path[-1] if entry.path else ROOT
+    missed = committed > len(entry.path) and last in tree.parents
+    return {
+        "tokens": list(tree.tokens),
+        "parents": list(tree.parents),
+        "probs": [round(prob, 3) for prob in tree.probs],
+        "sources": list(tree.sources) or [drafter] * len(tree),
+        "path": list(entry.path),
+        "committed": committed,
+        "judged": len(entry.path) + missed,
+    }

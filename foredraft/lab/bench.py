@@ -1,0 +1,122 @@
+"""Runs a benchmark batch by batch, keeping a journal so that a killed run can go on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from foredraft.api.cluster import ray_map, worker_threads
+from foredraft.candidates.registry import plugin_files
+from foredraft.engine.errors import InputError
+from foredraft.files.writing import Journal
+from foredraft.lab.results import write_results
+from foredraft.lab.runner import Batch, Runner, Settings
+from foredraft.lab.workload import Question
+
+JOURNAL, VERSION = "journal.jsonl", 1
+
+Job = Batch | None
+"""A batch to ask, or None to profile the machine and the target."""
+
+
+def bench(
+    settings: Settings,
+    questions: Sequence[Question],
+    out: str | Path,
+    *,
+    overwrite: bool = False,
+    ray: dict[str, Any] | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Ask what `out` doesn't hold yet, write every output there, and return the results.
+
+    `ray` holds the address and options of `ray_map`.
+    """
+    if ray and settings.warm:
+        raise InputError("--warm learns from the prompts in order, so it can't be spread with --ray; drop one of them")
+    folder, size = Path(out).expanduser(), settings.batch_size
+    batches = [Batch(at // size, list(questions[at : at + size])) for at in range(0, len(questions), size)]
+    keys = _keys(batches, settings.warm)
+    identity = _identity(settings)
+    with Journal(folder / JOURNAL) as journal:
+        done = {} if overwrite else _finished(journal, identity)
+        jobs: dict[str, Job] = {"profile": None, **dict(zip(keys, batches, strict=True))}
+        missing = {key: job for key, job in jobs.items() if key not in done}
+        if missing and settings.warm:  # what the drafters had learnt went with their process
+            missing = {key: job for key, job in jobs.items() if job or key not in done}
+        spared = sum(len(job.questions) for key, job in jobs.items() if job and key not in missing)
+        with tqdm(total=len(questions), initial=spared, unit="question", disable=not progress, leave=False) as bar:
+            for row, (key, job) in zip(_run(settings, list(missing.values()), ray), missing.items(), strict=True):
+                if not done:  # only now, so that a start that fails leaves an earlier run whole
+                    _restart(journal, identity)
+                if key not in done:
+                    done[key] = {"key": key} | row
+                    journal.append(done[key])
+                bar.update(len(job.questions) if job else 0)
+        return write_results(folder, settings, done["profile"], [done[key] for key in keys], on_ray=bool(ray))
+
+
+def _run(settings: Settings, jobs: list[Job], ray: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if jobs and ray:
+        yield from ray_map(make_worker=partial(_ray_worker, settings), items=jobs, **ray)
+    elif jobs:
+        yield from map(_worker(settings), jobs)
+
+
+def _worker(settings: Settings) -> Callable[[Job], dict[str, Any]]:
+    runner = Runner(settings)
+    return lambda job: runner.profile() if job is None else runner.ask(job)
+
+
+def _ray_worker(settings: Settings) -> Callable[[Job], dict[str, Any]]:
+    return _worker(replace(settings, model=settings.model | {"threads": worker_threads()}))
+
+
+def _keys(batches: Sequence[Batch], warm: bool) -> list[str]:
+    """A batch is known by its content, so a run can grow. A warm one depends on all before it too."""
+    keys: dict[str, None] = {}
+    for batch in batches:
+        key = _digest(repr((batch.questions, next(reversed(keys), "") if warm else "")).encode())
+        while key in keys:  # a question that is asked again is timed again
+            key = _digest(key.encode())
+        keys[key] = None
+    return list(keys)
+
+
+def _identity(settings: Settings) -> dict[str, Any]:
+    """What must be the same for two runs' figures to be pooled."""
+    plugins = {str(path): _digest(path.read_bytes()) for side in settings.sides for path in plugin_files(side.draft)}
+    about = asdict(settings)
+    about = {"journal version": VERSION} | about.pop("model") | about.pop("options") | about
+    return json.loads(json.dumps(about | {"drafter files": plugins}, default=str))
+
+
+def _finished(journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
+    """The journal's rows by key, if it is of this run."""
+    rows = {row.get("key", ""): row for row in journal.rows()}
+    if rows.keys() <= {"settings", "profile"}:  # no question was answered, so there is nothing to lose
+        return {}
+    old = rows.get("settings", {}).get("settings", {})
+    if changed := [name for name, value in identity.items() if old.get(name) != value]:
+        raise InputError(
+            f"{journal.path.parent} holds a run with other settings ({', '.join(changed)}); "
+            "choose another --out, or give --overwrite"
+        )
+    return rows
+
+
+def _restart(journal: Journal, identity: dict[str, Any]) -> None:
+    journal.close()
+    journal.path.write_bytes(b"")
+    journal.append({"key": "settings", "settings": identity})
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

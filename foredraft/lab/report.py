@@ -1,0 +1,36 @@
+"""Builds the report: one HTML file that needs no other, and in which users' text stays text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from foredraft.lab.answers import Turn
+
+_PAGE = Path(__file__).with_name("page")
+
+
+def render_report(results: dict[str, Any], turns: Sequence[Turn], words: dict[str, str]) -> str:
+    """`words` spells the tokens of the trees."""
+    page, style, script = ((_PAGE / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    answers = [
+        {
+            "id": turn.question_id,
+            "task": turn.task,
+            "prompt": turn.prompt,
+            "answers": [{"pieces": answer.pieces, "steps": answer.steps} for answer in turn.answers.values()],
+        }
+        for turn in turns
+    ]
+    data = json.dumps(results | {"turns": answers, "words": words}, separators=(",", ":"))
+    return Template(page).substitute(
+        data=data.replace("<", "\\u003c"),  # with no "<", nothing can end the element that holds it
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )

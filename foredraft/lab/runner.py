@@ -1,0 +1,213 @@
+"""Asks a batch of questions of every side in turn, on one loaded model."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from foredraft.api.engine import Options, TextRequest, load
+from foredraft.engine.backend import Cache
+from foredraft.engine.budget import make_budget
+from foredraft.engine.errors import InputError
+from foredraft.engine.loop import Loop
+from foredraft.engine.request import Request
+from foredraft.engine.sampler import Sampling, require_count
+from foredraft.engine.step import Step
+from foredraft.engine.text import TextStream
+from foredraft.engine.verifiers import VERIFIERS
+from foredraft.lab.answers import Answer, Turn, record_answers
+from foredraft.lab.machine import describe_machine
+from foredraft.lab.passes import measure_cost, prefill
+from foredraft.lab.sides import PLAIN, Side
+from foredraft.lab.traces import Recording, Trace, likeliest
+from foredraft.lab.workload import Question
+
+_WARM_UP = "One, two, three, four. One, two, three, four. One, two,"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that decides a benchmark's figures, but for its questions."""
+
+    model: dict[str, Any]
+    """Arguments of `load`."""
+    sides: list[Side]
+    options: Options
+    batch_size: int = 1
+    warm: bool = False
+    share_prefill: bool = False
+    verifier: str | None = None
+    """A key of VERIFIERS, or None for the usual rule."""
+
+    def __post_init__(self) -> None:
+        require_count("max_new_tokens", self.options.max_new_tokens, 2)  # the first token takes no step
+        require_count("batch_size", self.batch_size, 1)
+        if self.options.temperature and self.options.seed is None:
+            raise InputError("sampling needs a seed here, or the sides' tokens can't be compared")
+        if self.verifier and not self.options.temperature:
+            raise InputError("the research verifiers differ from the usual rule only when sampling; give --temperature")
+        if self.verifier and any(side.budget is None for side in self.sides if side != PLAIN):
+            raise InputError("a research verifier needs a fixed budget; give --budget N")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Questions that are asked together."""
+
+    number: int
+    """It sets which side goes first."""
+    questions: list[Question]
+
+
+@dataclass
+class _Asked:
+    """A question's coming turn."""
+
+    question: Question
+    place: int
+    history: list[dict[str, str]]
+
+
+class Runner:
+    """Each side has its own drafter and budget, and no side has a prefix cache."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.options = settings, settings.options
+        self.engine = load(**settings.model, draft="none", prefix_cache=0)
+        self.backend = self.engine.backend
+        self.drafters = {side: side.drafters(self.engine.target, warm=settings.warm) for side in settings.sides}
+        self.budgets = {side: make_budget(side.budget, self.backend) for side in settings.sides}
+        for side in settings.sides:  # first calls are slow, and shouldn't count against anyone
+            record_answers(self._loop(side), [self._sample_request()])
+
+    def profile(self) -> dict[str, Any]:
+        """The machine and the target, with its cost curve."""
+        backend, most_nodes = self.backend, max(side.budget or 0 for side in self.settings.sides)
+        recording = Recording(
+            self.engine.target.name,
+            backend.name,
+            backend.vocab_size,
+            backend.context_limit,
+            backend.drafting,
+            backend.repeatable,
+            sorted(backend.undraftable),
+            {each.name: getattr(self.options, each.name) for each in fields(Sampling)},
+            measure_cost(backend, self._sample_request(), most_nodes),
+        )
+        return {"machine": describe_machine(self.settings.model), "recording": asdict(recording)}
+
+    def ask(self, batch: Batch) -> dict[str, Any]:
+        """Every turn of a batch, as JSON. Conversations go on from plain decoding's answers."""
+        row: dict[str, Any] = {"turns": [], "traces": [], "skipped": []}
+        going = [_Asked(question, place, []) for place, question in enumerate(batch.questions)]
+        for turn in range(max(len(question.turns) for question in batch.questions)):
+            going = [asked for asked in going if self._advance(asked, turn, row["skipped"])]
+            if going:
+                self._ask_turn(going, batch.number, turn, row)
+        drafted = {
+            token for t in row["turns"] for a in t["answers"].values() for s in a["steps"] for token in s["tokens"]
+        }
+        row["words"] = {str(token): self._spell([token]) for token in sorted(drafted)}
+        return row
+
+    def _advance(self, asked: _Asked, turn: int, skipped: list[str]) -> bool:
+        """Add the user's next words, if there are any and the model can take them."""
+        if turn >= len(asked.question.turns):
+            return False
+        said = asked.question.turns[turn]
+        asked.history += [{"role": "user", "content": said}] if isinstance(said, str) else said
+        try:
+            if self._request(asked).prompt_size >= self.backend.context_limit:
+                raise InputError("the prompt fills the model's context")
+        except InputError as error:
+            skipped.append(f"question {asked.question.id}, turn {turn + 1}: {error}")
+            return False
+        return True
+
+    def _ask_turn(self, going: list[_Asked], number: int, turn: int, row: dict[str, Any]) -> None:
+        sides = self.settings.sides
+        first = (number + turn) % len(sides)  # each takes its turn at going first
+        requests = {side: [self._request(asked) for asked in going] for side in sides}
+        tops: dict[Request, list[tuple[list[int], list[float]]]] = defaultdict(list)
+        answers: dict[Side, list[Answer]] = {}
+
+        def note_tops(step: Step) -> None:
+            for entry in step.verified:
+                tops[entry.request].append(likeliest(entry.logits[0]))
+
+        with ExitStack() as stack:
+            gc.freeze()  # or a sweep of all the results so far could fall inside one side's time
+            stack.callback(gc.unfreeze)
+            caches, seconds = self._shared_prefill(requests[PLAIN], stack)
+            for side in sides[first:] + sides[:first]:
+                for request, cache in zip(requests[side], caches, strict=False):
+                    request.cache = self.backend.fork(cache, cache.length)
+                loop = self._loop(side)
+                if side == PLAIN:
+                    loop.register_pass_hook(note_tops)
+                answers[side] = record_answers(loop, requests[side], seconds)
+        for index, asked in enumerate(going):
+            question, plain = asked.question, requests[PLAIN][index]
+            for side in sides:
+                self._add_text(answers[side][index], requests[side][index])
+            about = (question.id, question.category, question.task)
+            labelled = {side.label: answers[side][index] for side in sides}
+            prompt = str(asked.history[-1]["content"])
+            row["turns"].append(Turn(*about, number, asked.place, prompt, labelled, time.time()).to_json())
+            trace = Trace(
+                *about,
+                asked.place,
+                prompt=plain.tokens[: plain.prompt_size],
+                hints=[list(hint) for hint in plain.hints],
+                max_new_tokens=plain.max_new_tokens,
+                end_tokens=sorted(plain.end_tokens),
+                tokens=plain.new_tokens,
+                top_tokens=[tokens for tokens, _ in tops[plain]],
+                top_logprobs=[logprobs for _, logprobs in tops[plain]],
+                prefill_time=labelled[PLAIN.label].prefill_time,
+            )
+            row["traces"].append(vars(trace))
+            asked.history.append({"role": "assistant", "content": labelled[PLAIN.label].text})
+
+    def _shared_prefill(self, requests: list[TextRequest], stack: ExitStack) -> tuple[list[Cache], float]:
+        """Caches of all but each prompt's last token, which every side feeds for itself."""
+        caches, seconds = [], 0.0
+        if self.settings.share_prefill:
+            for request in requests:
+                caches.append(cache := self.backend.open(request.source))
+                stack.callback(self.backend.close, cache)
+                seconds += prefill(self.backend, cache, request.tokens[:-1])
+        return caches, seconds
+
+    def _loop(self, side: Side) -> Loop:
+        verifier, budget = self.settings.verifier, self.budgets[side]
+        selector = VERIFIERS[verifier](budget) if verifier and side != PLAIN else None
+        return Loop(self.backend, next(self.drafters[side]), budget, selector=selector)
+
+    def _request(self, asked: _Asked) -> TextRequest:
+        prompt: Any = asked.history
+        if self.options.raw or not self.engine.tokenizer.chat_template:
+            prompt = "\n\n".join(str(message["content"]) for message in asked.history)
+        request = self.engine.request(prompt, replace(self.options, prediction=asked.question.prediction))
+        request.private = not self.settings.warm
+        return request
+
+    def _sample_request(self) -> TextRequest:
+        request = self.engine.request(_WARM_UP, replace(self.options, max_new_tokens=6, raw=True, end_tokens=()))
+        request.private = True
+        return request
+
+    def _add_text(self, answer: Answer, request: TextRequest) -> None:
+        answer.text = request.result().text
+        stream = TextStream(self._spell)
+        for count, token in enumerate(answer.tokens, 1):
+            stream.push(token)
+            answer.pieces.append(stream.take(final=count == len(answer.tokens)))
+
+    def _spell(self, tokens: list[int]) -> str:
+        """Unlike an answer's text, this shows special tokens."""
+        return self.engine.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
