@@ -10,19 +10,22 @@ from typing import Any
 import torch
 
 from foredraft.api.checkpoint import Checkpoint
+from foredraft.api.devices import find_device
 from foredraft.engine.backend import Backend
 from foredraft.engine.drafter import Target
-from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.engine.errors import InputError, ModelError, UnsupportedModelError
 from foredraft.engine.sampler import require_count
+from foredraft.kernels.external.onnx_files import load_onnx
 from foredraft.kernels.native.backend import NativeBackend
+from foredraft.kernels.static.backend import StaticBackend
 from foredraft.kernels.transformers.backend import TransformersBackend
 
-BACKENDS = ("auto", "native", "transformers")
+BACKENDS = ("auto", "native", "transformers", "static", "onnx")
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int4")
 
 log = logging.getLogger("foredraft")
 
-_kept: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
 _kept_lock = threading.RLock()
 
 
@@ -35,60 +38,88 @@ def load_backend(
     threads: int | None = None,
     progress: bool = False,
 ) -> tuple[Backend, str | None]:
-    """The backend for a checkpoint, and why `auto` passed over the native one, if it did."""
+    """The backend for a checkpoint, and why `auto` passed over the device's tuned one, if it did."""
     _choice("backend", backend, BACKENDS)
     _choice("dtype", dtype, DTYPES)
     if threads is not None:
         require_count("threads", threads, 1)
-    reason = None
-    if backend in ("auto", "native"):
+    place, low_bit, reason = find_device(device), dtype.startswith("int"), None
+    if backend == "onnx":
+        return load_onnx(checkpoint.config, checkpoint.file, place, dtype, threads), None
+    if backend == "native" or (backend == "auto" and (low_bit or place.type == "cpu")):
         try:
-            if device != "cpu":
-                raise UnsupportedModelError(f"the device is {device}")
+            if place.type != "cpu":
+                raise UnsupportedModelError(f"the device is {place}")
             native = NativeBackend.from_files(checkpoint.config, checkpoint.file, threads=threads, progress=progress)
-            return (native.low_bit_copy(dtype) if dtype.startswith("int") else native), None
+            return (native.low_bit_copy(dtype) if low_bit else native), None
         except UnsupportedModelError as error:
-            reason = _passed_over(checkpoint.name, error, insist=backend == "native" or dtype.startswith("int"))
-    if dtype.startswith("int"):
+            reason = _passed_over("native", checkpoint.name, error, insist=backend == "native" or low_bit)
+            backend = "transformers"
+    if low_bit:
         raise InputError(f"dtype {dtype} needs the native backend, not {backend}")
     if threads is not None:
         torch.set_num_threads(threads)
-    # On a CPU, 16-bit arithmetic is seldom faster, and its text would depend on the drafter.
-    torch_dtype = "float32" if dtype == "auto" and device == "cpu" else dtype
-    return TransformersBackend(checkpoint.torch_model(torch_dtype, device)), reason
+    try:
+        # On a CPU, 16-bit arithmetic is seldom faster, and its text would depend on the drafter.
+        model = checkpoint.torch_model("float32" if dtype == "auto" and place.type == "cpu" else dtype, place)
+        chosen, later_reason = backend_for(model, backend)
+        if isinstance(chosen, StaticBackend):
+            chosen.warm_up()
+    except torch.OutOfMemoryError:
+        raise ModelError(f"{checkpoint.name} doesn't fit in {place}'s memory; use a smaller model or dtype") from None
+    return chosen, reason or later_reason
 
 
 def backend_for(model: Any, backend: str = "auto") -> tuple[Backend, str | None]:
-    """The same for a transformers model in memory. The native backend packs a copy of its weights."""
-    _choice("backend", backend, BACKENDS)
-    reason = None
-    if backend in ("auto", "native"):
-        try:
-            return NativeBackend.from_model(model), None
-        except UnsupportedModelError as error:
-            reason = _passed_over(type(model).__name__, error, insist=backend == "native")
-    return TransformersBackend(model), reason
+    """The same for a transformers model in memory. Only the native backend copies its weights."""
+    tuned, reason = _Kept().tuned(model, backend)
+    return tuned or TransformersBackend(model), reason
 
 
 def cached_backend(model: Any, backend: str = "auto") -> tuple[Backend, str | None]:
-    """`backend_for`, kept between calls and freed with the model, which the caller must hold."""
-    _choice("backend", backend, BACKENDS)
+    """`backend_for`, kept between calls and freed with the model, which the caller must hold.
+
+    It is the same object for as long as it is still right for the model.
+    """
     with _kept_lock:
-        kept, reason = _kept.setdefault(model, {}), None
-        if backend in ("auto", "native"):
-            try:
-                if "native" in kept:
-                    NativeBackend.check_model(model)
-                    if not kept["native"].is_current(model):
-                        del kept["native"]
-                if "native" not in kept:
-                    kept["native"] = NativeBackend.from_model(model)
-                return kept["native"], None
-            except UnsupportedModelError as error:
-                reason = _passed_over(type(model).__name__, error, insist=backend == "native")
-        if "transformers" not in kept:
-            kept["transformers"] = TransformersBackend(weakref.proxy(model))
-        return kept["transformers"], reason
+        kept = _kept.setdefault(model, _Kept())
+        tuned, reason = kept.tuned(model, backend)
+        return tuned or kept.general(model), reason
+
+
+class _Kept:
+    """A model's backends. Nothing here may hold the model, or it could never be freed."""
+
+    def __init__(self) -> None:
+        self._backends: dict[str, Any] = {}
+        self._state: tuple[Any, ...] = ()
+
+    def tuned(self, model: Any, backend: str) -> tuple[Backend | None, str | None]:
+        """The native or the static backend, or why not."""
+        _choice("backend", backend, BACKENDS)
+        if backend == "onnx":
+            raise InputError("the onnx backend runs an export, not a model in memory; use foredraft.load")
+        state = (model.device, model.dtype, getattr(model.config, "vocab_size", None), id(model.config))
+        if state != self._state:
+            self._backends, self._state = {}, state
+        name = backend if backend != "auto" else "native" if model.device.type == "cpu" else "static"
+        if name == "transformers":
+            return None, None
+        try:
+            if name == "native" and name in self._backends:
+                NativeBackend.check_model(model)
+            if name in self._backends and not self._backends[name].is_current(model):
+                del self._backends[name]  # first, so that two never take memory at once
+            if name not in self._backends:
+                self._backends[name] = NativeBackend.from_model(model) if name == "native" else StaticBackend(model)
+        except UnsupportedModelError as error:
+            return None, _passed_over(name, type(model).__name__, error, insist=backend != "auto")
+        return self._backends[name], None
+
+    def general(self, model: Any) -> Backend:
+        if "transformers" not in self._backends:
+            self._backends["transformers"] = TransformersBackend(weakref.proxy(model))
+        return self._backends["transformers"]
 
 
 def as_target(
@@ -103,10 +134,10 @@ def as_target(
     return Target(backend, tokenizer, name, load)
 
 
-def _passed_over(name: str, error: UnsupportedModelError, *, insist: bool) -> str:
+def _passed_over(backend: str, name: str, error: UnsupportedModelError, *, insist: bool) -> str:
     if insist:
-        raise UnsupportedModelError(f"the native backend can't run {name}: {error}") from error
-    log.info("%s doesn't run on the native backend: %s", name, error)
+        raise UnsupportedModelError(f"the {backend} backend can't run {name}: {error}") from error
+    log.info("%s doesn't run on the %s backend: %s", name, backend, error)
     return str(error)
 
 

@@ -1,0 +1,45 @@
+"""Prove each backend on a device, with random models and no network.
+
+Prints a row for each trial. The exit status is 1 if any fails.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+
+_ROW = "{:<13} {:<31} {:<7} {}"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, xpu or mps (default: cpu)")
+    parser.add_argument(
+        "--only",
+        metavar="NAME",
+        nargs="+",
+        default=[],
+        help="some of transformers, native, static, graph, compile, triton and onnx (default: all)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="show libraries' messages")
+
+
+def run(args: Namespace) -> int:
+    if args.device.startswith("cpu") and "triton" not in sys.modules:
+        os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported, which torch may do
+    import torch
+    import transformers
+
+    from foredraft.api.devices import describe, find_device
+    from foredraft.lab.check import run_checks
+
+    device = find_device(args.device)
+    rows, results = run_checks(device, args.only), Counter[str]()
+    print(f"{describe(device)}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print(_ROW.format("backend", "trial", "result", "detail"))
+    for row in rows:
+        print(_ROW.format(row.backend, row.trial, row.result, row.detail), flush=True)
+        results[row.result] += 1
+    print(f"\n{results['pass']} passed, {results['FAIL']} failed, {results['skip']} skipped")
+    return 1 if results["FAIL"] else 0

@@ -1,0 +1,1 @@
+"""Drives a model that was compiled for another runtime, such as ONNX Runtime or TensorRT."""

@@ -1,0 +1,173 @@
+"""Runs ragged trees as padded steps on a preallocated cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.kernels.static.graphs import Graphs, compiled_layer
+from foredraft.kernels.static.model import run_layer, run_step
+from foredraft.kernels.static.plan import MIN_SPAN, ROW_BUCKETS, Bucket, Lane, make_plan, split
+from foredraft.kernels.static.pool import Pool, Slots
+from foredraft.kernels.static.tuning import Tuning
+from foredraft.kernels.static.weights import Weights
+
+_NO_SLOTS: Slots = np.empty(0, np.int32)
+
+
+class _Cache(Cache):
+    def __init__(self, slots: Slots = _NO_SLOTS) -> None:
+        self.commit(slots)
+
+    def commit(self, slots: Slots) -> None:
+        self.slots, self.length = slots, len(slots)
+        """Of the committed tokens, then of the pending nodes. Replaced, never changed in place."""
+        self.parents: Sequence[int] = ()
+
+
+class StaticBackend(Backend):
+    name = "static"
+    drafting = "tree"
+    prefill_chunk = 1024
+
+    def __init__(self, model: Any, tuning: str | None = None, *, cache_tokens: int | None = None) -> None:
+        """`tuning` is as FOREDRAFT_STATIC. The cache starts with room for `cache_tokens`, and doubles."""
+        super().__init__()
+        self.weights = Weights.borrow(model)
+        self.device = self.weights.embedding.device
+        self.vocab_size, self.context_limit = len(self.weights.head.weight), self.weights.shape.context_limit
+        self.repeatable = self.weights.embedding.dtype == torch.float32
+        self.tuning = Tuning.choose(self.device, tuning)
+        self.kernels = self.tuning.kernels(self.device)
+        self.layer_runner = compiled_layer() if self.tuning.compile else run_layer
+        self.graphs = Graphs(self.device)
+        self.pool = Pool(self.weights, cache_tokens, on_move=self.graphs.clear)
+
+    def is_current(self, model: Any) -> bool:
+        """Whether `model` still has the storage that this borrowed. Raises if it is now unsupported."""
+        return Weights.borrow(model).identity() == self.weights.identity()
+
+    def warm_up(self) -> None:
+        """Pay now for every compilation, and for the graphs that one short sequence will need."""
+        buckets = [Bucket(batch, rows, MIN_SPAN) for batch in (1, 2) for rows in (1, 8)] if self.tuning.compile else []
+        buckets += [Bucket(1, rows, MIN_SPAN) for rows in ROW_BUCKETS] if self.tuning.graph else []
+        with self.lock, self._on_device():
+            for bucket in buckets:
+                self._step([], bucket)
+
+    def open(self, source: Any = None) -> Cache:
+        if source is not None:
+            raise UnsupportedModelError("the static backend takes only tokens; use the transformers one")
+        return _Cache()
+
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+        caches: list[Any] = [feed.cache for feed in feeds]
+        rows = [[*feed.tokens, *feed.nodes] for feed in feeds]
+        self._check_tokens(rows)
+        with self._new_slots(sum(map(len, rows))) as fresh, self._on_device():
+            lanes = [
+                Lane(np.concatenate([cache.slots, fresh[end - len(new) : end]]), [*cache.parents, *feed.parents], new)
+                for feed, cache, new, end in zip(feeds, caches, rows, accumulate(map(len, rows)), strict=True)
+            ]
+            states = self._states(lanes, [feed.outputs for feed in feeds])
+            logits = self.kernels.linear(states, self.weights.head).float()
+            output = Output(logits, states.float() if hidden else None)
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize(self.device)
+        for feed, cache, lane in zip(feeds, caches, lanes, strict=True):
+            cache.slots, cache.parents, cache.length = lane.slots, lane.parents, cache.length + len(feed.tokens)
+        return output
+
+    def keep(self, cache: Any, path: Sequence[int]) -> None:
+        committed, pending, nodes = cache.slots[: cache.length], cache.slots[cache.length :], list(path)
+        cache.commit(np.concatenate([committed, pending[nodes]]))
+        self.pool.release(np.delete(pending, nodes))
+
+    def crop(self, cache: Any, length: int) -> None:
+        slots, length = cache.slots, min(length, cache.length)
+        cache.commit(slots[:length])
+        self.pool.release(slots[length:])
+
+    def fork(self, cache: Any, length: int) -> Cache:
+        return _Cache(self.pool.share(cache.slots[: min(length, cache.length)]))
+
+    def close(self, cache: Cache) -> None:
+        self.crop(cache, 0)
+
+    def cache_bytes(self, cache: Any) -> tuple[int, int]:
+        return cache.length * self.pool.token_bytes, len(cache.slots) * self.pool.token_bytes
+
+    def read_cache(self, cache: Any) -> tuple[Tensor, Tensor]:
+        """Copies of the keys and of the values, each [layers, kv_heads, length, head_dim]."""
+        slots = self._indices(cache.slots[: cache.length])
+        keys, values = torch.stack([layer[slots] for layer in self.pool.layers]).permute(2, 0, 3, 1, 4)
+        return keys, values
+
+    def write_cache(self, cache: Any, keys: Tensor, values: Tensor) -> None:
+        """Fill an empty cache with what `read_cache` gives."""
+        with self._new_slots(keys.shape[2]) as fresh, self._on_device():
+            slots = self._indices(fresh)
+            for layer, *pair in zip(self.pool.layers, keys, values, strict=True):
+                layer[slots] = torch.stack(pair).permute(2, 0, 1, 3).to(layer)
+        cache.commit(fresh)
+
+    def _states(self, lanes: list[Lane], outputs: list[int]) -> Tensor:
+        """The hidden states of each lane's last `outputs` rows."""
+        parts: dict[int, Tensor] = {}
+        for group in split(lanes):
+            members = [lanes[index] for index in group]
+            bucket = Bucket.holding(members)
+            ends = [place * bucket.rows + len(lane.rows) for place, lane in enumerate(members)]
+            counts = [outputs[index] for index in group]
+            # Sent first, because a copy from the host waits for whatever is queued before it.
+            wanted = self._indices([row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)])
+            parts.update(zip(group, self._step(members, bucket)[wanted].split(counts), strict=True))
+        return torch.cat([parts[index] for index in range(len(lanes))])
+
+    def _step(self, lanes: list[Lane], bucket: Bucket) -> Tensor:
+        def step(plan: Tensor) -> Tensor:
+            return run_step(plan, bucket.span, self.weights, self.pool.layers, self.kernels, self.layer_runner)
+
+        plan = torch.from_numpy(make_plan(lanes, bucket))
+        if self.tuning.graph and bucket.recurs:
+            return self.graphs.run(bucket, plan, step)
+        return step(plan.to(self.device))
+
+    def _check_tokens(self, rows: list[list[int]]) -> None:
+        """On a GPU a bad index is an assertion that kills the whole process's context."""
+        size = len(self.weights.embedding)
+        if bad := [token for tokens in rows for token in tokens if not 0 <= token < size]:
+            raise InputError(f"token {bad[0]} is not an id from 0 to {size - 1}")
+
+    def _indices(self, indices: Any) -> Tensor:
+        return torch.tensor(indices, dtype=torch.long, device=self.device)
+
+    @contextmanager
+    def _new_slots(self, count: int) -> Iterator[Slots]:
+        """Slots that go back to the pool if the block fails."""
+        slots = _NO_SLOTS
+        try:
+            slots = self.pool.take(count)
+            yield slots
+        except BaseException as error:
+            if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+                self.graphs.clear()
+                self.pool.strain()
+            self.pool.release(slots)
+            raise
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """One mode whatever the caller's, since graphs and compiled code are made for one."""
+        gpu = self.device.type in ("cuda", "xpu")
+        current = torch.accelerator.device_index(self.device.index) if gpu else nullcontext()
+        with current, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield

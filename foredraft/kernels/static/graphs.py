@@ -1,0 +1,113 @@
+"""Takes Python out of a step: by capturing its kernels as a graph, or by compiling its layers."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from foredraft.kernels.static.model import run_layer
+from foredraft.kernels.static.plan import Bucket
+
+Replay = Callable[[], None]
+
+
+class Graphs:
+    """A captured step for each bucket, made on first use. It reads and writes fixed addresses."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._steps: dict[Bucket, tuple[Tensor, Replay, Tensor]] = {}
+        self._cuda: tuple[Any, Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def run(self, bucket: Bucket, plan: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
+        """`step(plan)` for a plan on the host. The next run of any bucket may overwrite the result."""
+        if bucket not in self._steps:
+            fixed = plan.to(self._device, copy=True)
+            capture = self._capture_cuda if self._device.type == "cuda" else _capture_tape
+            # Capturing runs the step, which is harmless: a second run writes the same slots alike.
+            self._steps[bucket] = fixed, *capture(lambda: step(fixed))
+        fixed, replay, output = self._steps[bucket]
+        fixed.copy_(plan)
+        replay()
+        return output
+
+    def clear(self) -> None:
+        self._steps.clear()
+        self._cuda = None  # a memory pool dies with its last graph
+
+    def _capture_cuda(self, step: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
+        self._cuda = self._cuda or (torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device))
+        memory, stream = self._cuda
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # libraries set themselves up on a first call, which can't be captured
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
+            output = step()
+        return graph.replay, output
+
+
+class _Tape(TorchDispatchMode):
+    """A CUDA graph's rules on any device, for checking: the same operations on the same buffers, and
+    none of the Python between them. It is no faster than running the step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Any, Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not all(isinstance(leaf, Tensor) or leaf is None for leaf in tree_leaves(result)):
+            raise RuntimeError(f"{func} reads a value back to the host, so it can't be captured")
+        if not func.is_view:
+            self._calls.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self) -> None:
+        for func, args, kwargs, result in self._calls:
+            for buffer, fresh in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+                if buffer is not None and buffer.data_ptr() != fresh.data_ptr():
+                    buffer.copy_(fresh)
+
+
+def _capture_tape(step: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
+    with _Tape() as tape:
+        output = step()
+    return tape.replay, output
+
+
+def compiled_layer(compiler: Any = "inductor") -> Callable[..., Tensor]:
+    """`run_layer` under `torch.compile`. All layers share the code, so depth costs no compile time.
+
+    Batch, rows, span and the pool's size are symbols. A size of 1 can't be one, which leaves four
+    versions: one sequence or several, with one row or several.
+    """
+    # Compiled versions are kept on the code object, at most eight: each model needs an object of its own.
+    own = types.FunctionType(run_layer.__code__.replace(), run_layer.__globals__)
+    compiled = torch.compile(own, backend=compiler, fullgraph=True, dynamic=False)
+
+    def run(x: Tensor, turn: Tensor, slots: Tensor, sight: tuple[Tensor, Tensor], pool: Tensor, *rest: Any) -> Tensor:
+        mask_axes = (0, 2, 3) if x.shape[1] > 1 else (0, 3)
+        varying = [
+            (x, (0, 1)),
+            (turn, (0, 1)),
+            (slots, (0, 1)),
+            (sight[0], (0, 1)),
+            (sight[1], mask_axes),
+            (pool, (0,)),
+        ]
+        for tensor, axes in varying:
+            torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis in axes if tensor.shape[axis] > 1])
+        return compiled(x, turn, slots, sight, pool, *rest)
+
+    return run

@@ -1,0 +1,99 @@
+"""The preallocated KV cache: a slot for each token, shared by reference count.
+
+A sequence is a list of slots. So a fork, a crop or the compaction of an accepted path edits such a
+list on the host, and no key or value ever moves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from foredraft.kernels.static.weights import Weights
+
+Slots = NDArray[np.int32]
+
+BLANK = 0
+"""The slot that padding reads. It stays zero, since a mask doesn't hide a NaN."""
+TRASH = 1
+"""The slot that padding writes."""
+
+_RESERVED = 2
+_FIRST_BYTES = 1 << 30
+_FIRST_TOKENS = 1 << 15
+
+
+class Pool:
+    def __init__(self, weights: Weights, tokens: int | None, on_move: Callable[[], None]) -> None:
+        """Room for `tokens` to begin with. `on_move` is called before the tensors are replaced."""
+        shape, like = weights.shape, weights.embedding
+        slot = (2, shape.kv_heads, shape.head_dim)
+        self.layers = [like.new_zeros(_RESERVED, *slot) for _ in range(shape.layers)]  # each [slots, *slot]
+        self.token_bytes = sum(layer[0].nbytes for layer in self.layers)
+        self._first = tokens or min(_FIRST_BYTES // self.token_bytes, _FIRST_TOKENS)
+        self._on_move = on_move
+        self._users = np.ones(_RESERVED, np.int32)
+        self._free: list[int] = []
+        self._strained = False
+        self._resize(self._first)
+
+    @property
+    def capacity(self) -> int:
+        return len(self._users) - _RESERVED
+
+    @property
+    def in_use(self) -> int:
+        return self.capacity - len(self._free)
+
+    def take(self, count: int) -> Slots:
+        if count > len(self._free):
+            needed = self.in_use + count
+            if not self._try_resize(max(2 * self.capacity, needed)):
+                self._resize(needed + needed // 16)
+        slots = np.array([self._free.pop() for _ in range(count)], np.int32)
+        self._users[slots] = 1
+        return slots
+
+    def share(self, slots: Slots) -> Slots:
+        self._users[slots] += 1
+        return slots
+
+    def release(self, slots: Slots) -> None:
+        self._users[slots] -= 1
+        self._free += slots[self._users[slots] == 0][::-1].tolist()
+        if self._strained and not self.in_use:
+            self._strained = False
+            self._try_resize(self._first)
+
+    def strain(self) -> None:
+        """Memory ran out: go back to the first size once empty, lest the pool starve every later step."""
+        self._strained = True
+
+    def _try_resize(self, tokens: int) -> bool:
+        try:
+            self._resize(tokens)
+        except (MemoryError, torch.OutOfMemoryError):
+            return False
+        return True
+
+    def _resize(self, tokens: int) -> None:
+        """Layer by layer, so that the peak is one layer above the result. If it fails midway, every
+        layer still has all the slots that can be handed out."""
+        self._on_move()
+        size = tokens + _RESERVED
+        kept = min(size, len(self._users))
+        self._set_size(kept)
+        with torch.inference_mode(False):
+            for index, old in enumerate(self.layers):
+                if len(old) != size:
+                    new = old.new_empty(size, *old.shape[1:])
+                    new[:kept] = old[:kept]
+                    self.layers[index] = new
+        self._set_size(size)
+
+    def _set_size(self, size: int) -> None:
+        self._users = np.pad(self._users[:size], (0, max(size - len(self._users), 0)))
+        self._free = np.flatnonzero(self._users == 0)[::-1].tolist()
