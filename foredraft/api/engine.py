@@ -3,134 +3,30 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from foredraft.api.answer import Result, Stream, TextRequest
 from foredraft.api.backends import as_target, load_backend
 from foredraft.api.checkpoint import Checkpoint
+from foredraft.api.options import Options
 from foredraft.api.prompts import Prompt, as_python, encode, is_batch
 from foredraft.candidates.registry import Draft, check_spec, make_drafter
 from foredraft.engine.budget import check_budget, make_budget
-from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.loop import Loop, check_prompt
 from foredraft.engine.prefix_cache import PrefixCache
-from foredraft.engine.request import FinishReason, Request
-from foredraft.engine.sampler import Processor, Sampler, Sampling, require, require_count
+from foredraft.engine.sampler import Processor, Sampler, require, require_count
 from foredraft.engine.selector import Selector
 from foredraft.engine.text import TextStream
 from foredraft.engine.verifiers import VERIFIERS
 
+__all__ = ["DEFAULT_PREFIX_CACHE", "Engine", "Options", "Result", "Stream", "TextRequest", "load"]
+
 DEFAULT_PREFIX_CACHE = 512 << 20
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str
-    """Without special tokens, and up to any stop string."""
-    tokens: list[int]
-    """All the new tokens, an end token or a stop string's included."""
-    finish_reason: FinishReason
-    counters: GenerationCounters
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(Sampling):
-    """The keyword arguments of `Engine.generate` and `Engine.stream`."""
-
-    max_new_tokens: int = 256
-    stop: str | Sequence[str] = ()
-    end_tokens: Sequence[int] | None = None
-    """None for the model's own."""
-    raw: bool = False
-    prediction: str | None = None
-    """Text that the answer is likely to repeat, such as the file being edited."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_count("max_new_tokens", self.max_new_tokens, 0)
-        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise InputError(f"stop must be text that is not empty, or a list of such, not {self.stop!r}")
-        if self.end_tokens is not None:
-            require("end_tokens", self.end_tokens, Collection, _are_ids, "a list of token ids")
-        if self.prediction is not None:
-            require("prediction", self.prediction, str, lambda _: True, "text")
-
-    @classmethod
-    def named(cls, options: Mapping[str, Any]) -> Options:
-        """`Options(**options)`, with a helpful error for a name that isn't one."""
-        known = [each.name for each in fields(cls)]
-        for name in options.keys() - known:
-            guesses = get_close_matches(name, known, n=1)
-            advice = f"did you mean {guesses[0]}?" if guesses else f"the options are {', '.join(known)}"
-            raise InputError(f"unknown option {name!r}; {advice}")
-        return cls(**options)
-
-    @property
-    def stop_strings(self) -> Sequence[str]:
-        return self.stop if isinstance(self.stop, (list, tuple)) else () if self.stop is None else [self.stop]  # type: ignore[list-item]
-
-
-def _are_ids(tokens: Collection[Any]) -> bool:
-    return all(type(token) is int and token >= 0 for token in map(as_python, tokens))
-
-
-@dataclass(eq=False)
-class TextRequest(Request):
-    """A request that turns its tokens into text as they are committed."""
-
-    text: TextStream = field(kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.stop_rules = [TextRequest._reaches_stop_string, *self.stop_rules]  # type: ignore[list-item]
-
-    def _reaches_stop_string(self) -> bool:
-        return self.tokens[-1] not in self.end_tokens and self.text.push(self.tokens[-1])
-
-    def take_text(self) -> str:
-        """The text that is new since the last call."""
-        return self.text.take(final=self.finish_reason is not None)
-
-    def result(self) -> Result:
-        assert self.finish_reason is not None
-        self.text.flush()
-        return Result(self.text.text, self.new_tokens, self.finish_reason, self.counters)
-
-
-class Stream(Iterator[str]):
-    """An answer's text, piece by piece. `result` is set once the last piece has been taken."""
-
-    def __init__(self, loop: Loop, request: TextRequest) -> None:
-        self.result: Result | None = None
-        self._request = request
-        self._steps = loop.run([request])
-
-    def __next__(self) -> str:
-        for _ in self._steps:
-            piece = self._request.take_text()
-            if self._request.finish_reason:
-                self.close()
-            if piece:
-                return piece
-        raise StopIteration
-
-    def close(self) -> None:
-        """Stop now and free the cache. `result` holds the answer so far."""
-        self._steps.close()
-        self._request.finish_reason = self._request.finish_reason or "cancelled"
-        self.result = self._request.result()
-
-    def __enter__(self) -> Stream:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Engine:

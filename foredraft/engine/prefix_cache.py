@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, count
@@ -32,6 +33,8 @@ class PrefixCache:
     def __init__(self, backend: Backend, max_bytes: int) -> None:
         self.backend, self.max_bytes = backend, max_bytes
         self._entries: list[_Entry] = []  # the most recently used last
+        # A backend may outlive its prefix caches, and it frees only what is closed.
+        weakref.finalize(self, _close_all, weakref.ref(backend), self._entries).atexit = False
 
     @property
     def size(self) -> int:
@@ -67,9 +70,7 @@ class PrefixCache:
             self._drop(self._entries[0])
 
     def clear(self) -> None:
-        with self.backend.lock:
-            while self._entries:
-                self._drop(self._entries[0])
+        _close_all(weakref.ref(self.backend), self._entries)
 
     def _matches(self, tokens: Sequence[int], salt: str) -> list[tuple[int, _Entry]]:
         """The entries that start as `tokens` do, and for how long; the most recently used first."""
@@ -89,6 +90,13 @@ class PrefixCache:
     def _drop(self, entry: _Entry) -> None:
         self._entries.remove(entry)
         self.backend.close(entry.cache)
+
+
+def _close_all(owner: weakref.ref[Backend], entries: list[_Entry]) -> None:
+    if entries and (backend := owner()):
+        with backend.lock:
+            while entries:
+                backend.close(entries.pop().cache)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -116,7 +116,7 @@ class Scheduler:
         elif self.prefixes and request.source is None:
             request.cache = self.prefixes.find(request.tokens[:reusable], request.cache_salt)
         request.cache = request.cache or self.backend.open(request.source)
-        request.counters.prefix_hits = request.cache.length
+        request.counters.prefix_hits = min(request.cache.length, request.prompt_size)
 
 
 def check_prompt(tokens: list[int], backend: Backend) -> None:

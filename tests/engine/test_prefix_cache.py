@@ -109,3 +109,10 @@ def test_a_request_with_a_source_neither_reads_nor_writes_it():
 
 def test_shared_length():
     assert [shared_length([1, 2, 3], other) for other in ([], [2], (1, 2), [1, 9, 3], [1, 2, 3, 4])] == [0, 0, 2, 1, 3]
+
+
+def test_a_prefix_cache_that_is_dropped_gives_its_memory_back():
+    store(prefixes := prefixes_of(backend=(backend := ToyBackend())), [1, 2])
+    assert backend.live
+    del prefixes
+    assert not backend.live

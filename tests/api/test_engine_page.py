@@ -1,0 +1,23 @@
+"""docs/engine.md: its examples run, and it describes every name."""
+
+import inspect
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import foredraft
+from foredraft.api.engine import Options
+from tests.support import REAL_MODEL
+
+PAGE = (Path(__file__).parents[2] / "docs" / "engine.md").read_text(encoding="utf-8")
+
+
+def test_the_examples_run(tiny_folder, capsys):
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)).replace(REAL_MODEL, tiny_folder), {})
+    assert capsys.readouterr().out.endswith(("length\n", "stop\n"))
+
+
+def test_every_setting_option_and_field_is_described():
+    names = {field.name for kind in (Options, foredraft.Result, foredraft.GenerationCounters) for field in fields(kind)}
+    names |= set(inspect.signature(foredraft.load).parameters)
+    assert names - set(re.findall(r"`(\w+)`", PAGE)) == set()
