@@ -30,11 +30,15 @@ class TransformersBackend(Backend):
         self.vocab_size, self.context_limit = architecture.vocab_size, architecture.context_limit
         self.repeatable = model.dtype.itemsize >= 4
         self._runner: Runner = (StepwiseRunner if self.drafting == "none" else PooledRunner)(model, architecture)
-        self.device = self._runner.device
+        self.device, self._placement = self._runner.device, (model.device, model.dtype)
         if self.drafting == "none":
             self.prefill_chunk = UNLIMITED
         else:
             self.prefill_chunk = 1024 if self.device.type == "cpu" else 4096
+
+    def is_current(self, model: Any) -> bool:
+        """Whether the model is still as it was. It runs on the model's own weights, so those may change."""
+        return (model.device, model.dtype) == self._placement and Architecture.of(model) == self.architecture
 
     @torch.no_grad()
     def open(self, source: Any = None) -> Cache:

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationMixin
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 _RENAMED = any(field.name == "cache" for field in dataclasses.fields(GenerateDecoderOnlyOutput))
 CACHE = "cache" if _RENAMED else "past_key_values"
@@ -46,6 +46,20 @@ def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs:
     return model._prefill(input_ids, generation_config, model_kwargs)
 
 
+def advance(model: Any, model_kwargs: dict[str, Any], outputs: Any, tokens: int) -> dict[str, Any]:
+    """`model_kwargs` with masks and positions for that many more tokens."""
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs, model.config.is_encoder_decoder, tokens)
+
+
+def holds_whole_prompt(generation_config: Any, input_ids: Tensor) -> bool:
+    """With a filled cache and no mask: whether `input_ids` repeat the cached tokens, or only follow them."""
+    return getattr(generation_config, "_mask_length", -1) == input_ids.shape[1]
+
+
+def is_compiled(model: Any) -> bool:
+    return hasattr(model.forward, "_torchdynamo_orig_callable") or model._compiled_call_impl is not None
+
+
 def decoding_kernels(model: Any) -> Any:
     """A context in which a mixture of experts uses the kernels that `generate` decodes with."""
     return getattr(model, "_optimize_model_for_decode", nullcontext)()
@@ -53,9 +67,6 @@ def decoding_kernels(model: Any) -> Any:
 
 def new_cache_kwargs(model: Any) -> dict[str, Any]:
     """The empty cache that `generate` would start with, under the name that the model knows it by."""
-    from transformers import GenerationConfig
-    from transformers.generation import GenerationMode
-
     kwargs: dict[str, Any] = {}
     model._prepare_cache_for_generation(GenerationConfig(use_cache=True), kwargs, GenerationMode.GREEDY_SEARCH, 1, 0)
     return kwargs
@@ -76,6 +87,7 @@ _users = 0
 
 
 def is_intercepting() -> bool:
+    """Whether this thread is between the start of an intercepted `generate` and its loop."""
     return _decoder.get() is not None
 
 

@@ -1,0 +1,232 @@
+"""`generate`, `patch`, `unpatch`, `counters` and `speculate`: the ways into the drop-in."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import partial, wraps
+from time import perf_counter
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor
+from transformers import GenerationMixin
+
+from foredraft.api.backends import BACKENDS
+from foredraft.api.dropin import spellings
+from foredraft.api.dropin.call import Call
+from foredraft.api.dropin.decode import Decoding, Report
+from foredraft.api.dropin.parts import Plan, kept, parts_for
+from foredraft.api.dropin.routes import obstacle
+from foredraft.candidates.registry import Draft, check_spec
+from foredraft.engine.budget import FixedBudget
+from foredraft.engine.counters import GenerationCounters
+from foredraft.engine.errors import InputError
+from foredraft.kernels.transformers import compat
+from foredraft.kernels.transformers.backend import TransformersBackend
+
+log = logging.getLogger("foredraft")
+
+_OPTIONS = ("draft", "backend", "budget")
+_DRAFTED_MODES = ("greedy_search", "sample", "assisted_generation")
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[2:-1]  # after `self` and `inputs`
+_patched: WeakSet[Any] = WeakSet()
+_plain_generate = GenerationMixin.generate
+
+
+def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What `model.generate(...)` returns, sooner. It also takes `draft=`, `backend=` and `budget=`."""
+    _check_model(model)
+    if isinstance(model.generate, _Generate):
+        return model.generate(*args, **kwargs)
+    return _run(model, model.generate, {}, args, kwargs)
+
+
+def patch(model: Any = None, *, draft: Draft = "auto", backend: str = "auto", budget: int | None = None) -> Any:
+    """Make `model.generate` draft, and return the model. With no model, do so for all, present and future."""
+    options = {"draft": draft, "backend": backend, "budget": budget}
+    _check_options(options)
+    if model is None:
+
+        @wraps(_plain_generate)
+        def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return _run(self, partial(_plain_generate, self), options, args, kwargs)
+
+        GenerationMixin.generate, GenerationMixin.lookup_generate = patched, _lookup_generate
+        return None
+    _check_model(model)
+    unpatch(model)
+    own = vars(model)  # not setattr, which wrappers pass on to what they wrap
+    own["generate"] = _Generate(model, options, {n: own[n] for n in ("generate", "lookup_generate") if n in own})
+    own["lookup_generate"] = partial(_lookup_generate, model)
+    _patched.add(model)
+    return model
+
+
+def unpatch(model: Any = None) -> Any:
+    """Undo `patch(model)`, and return the model. With no model, undo every `patch`."""
+    if model is None:
+        for each in list(_patched):
+            unpatch(each)
+        if "lookup_generate" in vars(GenerationMixin):
+            GenerationMixin.generate = _plain_generate
+            del GenerationMixin.lookup_generate
+    elif isinstance(patched := vars(model).get("generate"), _Generate):
+        del vars(model)["generate"], vars(model)["lookup_generate"]
+        vars(model).update(patched.hidden)
+        _patched.discard(model)
+    return model
+
+
+def counters(model: Any) -> GenerationCounters:
+    """Those of the model's last call through Foredraft."""
+    if (last := kept(model).counters) is None:
+        raise InputError(f"this {type(model).__name__} has not generated through Foredraft yet; patch it and call it")
+    return last
+
+
+def speculate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    inputs_tensor: Tensor | None = None,
+    draft: Draft | None = None,
+    backend: str = "auto",
+    budget: int | None = None,
+    **model_kwargs: Any,
+) -> Any:
+    """For `model.generate(..., custom_generate=foredraft.speculate)`."""
+    options = {"draft": draft or "auto", "backend": backend, "budget": budget}
+    _check_options(options)
+    withheld, attempt = compat.withheld_arguments(), _Attempt(model)
+    prepared = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
+    mode = generation_config.get_generation_mode().value
+    try:
+        if mode in ("beam_search", "beam_sample"):
+            attempt.excuse("beam search is not drafted")
+            return compat.beam_decode(model, input_ids, generation_config=generation_config, **prepared, **model_kwargs)
+        given = {"generation_config": generation_config, "assistant_model": withheld.get("assistant_model")}
+        arguments = spellings.Arguments(model, given)
+        if special := spellings.special_assistant(arguments) if mode in _DRAFTED_MODES else mode:
+            raise InputError(f"custom_generate=foredraft.speculate can't do {special}; use foredraft.generate")
+        attempt.plan = spellings.translate(arguments, Plan(**options), chosen=draft is not None)
+        rest = bool(withheld.get("synced_gpus")), withheld.get("streamer"), inputs_tensor, model_kwargs
+        return attempt.decode(model, input_ids, *prepared.values(), generation_config, *rest)
+    finally:
+        attempt.publish()
+
+
+class _Generate:
+    """A patched model's `generate`. A copy of the model gets one of its own."""
+
+    def __init__(self, model: Any, options: dict[str, Any], hidden: dict[str, Any]) -> None:
+        self.__self__, self.options, self.hidden = model, options, hidden
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        model = self.__self__
+        if "generate" in self.hidden:
+            return self.hidden["generate"]
+        # A wrapper such as PEFT's may have no `generate` but the one that it passes on.
+        return (
+            partial(type(model).generate, model) if hasattr(type(model), "generate") else model.__getattr__("generate")
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self.__self__, self.__wrapped__, self.options, args, kwargs)
+
+
+def _lookup_generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return generate(model, *args, **spellings.lookup_arguments(kwargs))
+
+
+def _run(model: Any, original: Callable[..., Any], defaults: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if compat.is_intercepting() or kwargs.get("custom_generate") is speculate:  # an outer or an inner layer does it
+        return original(*args, **kwargs)
+    chosen = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    _check_options(chosen)
+    if len(args) > 1:  # options are looked up by name
+        names = list(inspect.signature(original).parameters)[1 : len(args)]
+        if len(names) == len(args) - 1 and set(names) <= set(_POSITIONAL) - set(kwargs):
+            args, kwargs = args[:1], dict(zip(names, args[1:], strict=True)) | kwargs
+    attempt, arguments = _Attempt(model), spellings.Arguments(model, kwargs)
+    try:
+        if special := spellings.special_assistant(arguments):
+            attempt.excuse(f"{special} is transformers' own way of drafting")
+            with compat.intercept(lambda *prepared: Call(*prepared).plain()):
+                return original(*args, **kwargs)
+        plan = Plan(**defaults | chosen, tokenizer=kwargs.get("tokenizer"))
+        attempt.plan = spellings.translate(arguments, plan, chosen="draft" in chosen)
+        with compat.intercept(attempt.decode):
+            result = original(*args, **kwargs)
+        if not attempt.decoded:
+            beams = (arguments.setting("num_beams") or 1) > 1
+            attempt.excuse("beam search is not drafted" if beams else "the call has a decoding loop of its own")
+        return result
+    finally:
+        attempt.publish()
+
+
+class _Attempt:
+    """One call of a model's `generate`: drafted if it can be, and accounted for either way."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.plan, self.report = model, Plan(), Report()
+        self.decoded = False
+        self._excuses: set[str] = set()
+
+    def decode(self, *prepared: Any) -> Any:
+        call, plan, self.decoded = Call(*prepared), self.plan, True
+        reason = obstacle(call)
+        if not reason and plan.max_rows is not None and len(call.input_ids) > plan.max_rows:
+            reason = f"the batch has more than {plan.max_rows} rows"
+        if not reason:
+            parts = parts_for(call.model, plan, call.input_ids.device)
+            if isinstance(parts.backend, TransformersBackend) or not any(call.offsets):
+                return Decoding(call, parts, self.report).run()
+            reason = f"the {parts.backend.name} backend takes no position_ids of the caller's"
+        self.excuse(reason)
+        return self._plain(call)
+
+    def _plain(self, call: Call) -> Any:
+        started, totals = perf_counter(), self.report.counters
+        result = call.plain()
+        rows, width = call.input_ids.shape[0], call.input_ids.shape[-1]
+        columns = getattr(result, "sequences", result).shape[-1] - width
+        totals.num_sequences += rows
+        totals.prefill_size += rows * width
+        totals.num_generated_elements += rows * columns
+        totals.steps += columns - 1
+        totals.generation_time += perf_counter() - started
+        return result
+
+    def excuse(self, reason: str) -> None:
+        """Say why nothing is drafted: once a call, and as a warning only the first time for a model."""
+        if reason not in self._excuses:
+            told = kept(self.model).told
+            log.log(logging.INFO if reason in told else logging.WARNING, "using transformers' generate: %s", reason)
+            told.add(reason)
+            self._excuses.add(reason)
+
+    def publish(self) -> None:
+        state = kept(self.model)
+        with state.lock:
+            state.counters = self.report.counters
+            spellings.leave_figures(self.model, self.report)
+
+
+def _check_model(model: Any) -> None:
+    if not callable(getattr(model, "generate", None)) or not hasattr(model, "config"):
+        raise InputError(f"expected a transformers model that can generate, not {type(model).__name__}")
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    if options.get("draft", "auto") != "auto":
+        check_spec(options["draft"])
+    if options.get("backend", "auto") not in BACKENDS:
+        raise InputError(f"unknown backend {options['backend']!r}; choose from {', '.join(BACKENDS)}")
+    if options.get("budget") is not None:
+        FixedBudget(options["budget"])
