@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `foredraft --help` doesn't wait for torch.
 _EXPORTS = {
+    "api.dropin.entry": ["counters", "generate", "patch", "speculate", "unpatch"],
     "api.engine": ["Engine", "Result", "load"],
     "api.generators": [
         "BeamSearchSeq2SeqGenerator",

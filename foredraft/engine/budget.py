@@ -37,6 +37,8 @@ class Allowance:
     """Seconds of the verify pass by its nodes, over all requests. None under a fixed budget."""
     chains: bool = False
     """Whether the target verifies chains only."""
+    min_prob: float = 0.001
+    """Beyond a request's first two, a node less likely than this is not worth proposing."""
 
     def best_count(self, probs: Sequence[float], draft_time: float) -> tuple[int, float]:
         """How many of the nodes with these `probs`, best first, give the most tokens a second,
@@ -108,7 +110,8 @@ class MeasuredBudget(Budget):
         # A pass with a prompt in it has no idle arithmetic to spend on guesses.
         if curve is None or not curve.measured or prefill_rows or self._credit < 0:
             return None
-        return Allowance(_OFFERED_NODES, requests, curve)
+        price = (curve(8) / curve(0) - 1) / 8 * requests  # of a typical node, in tokens
+        return Allowance(_OFFERED_NODES, requests, curve, min_prob=min(max(price / 2, _HOPELESS), 0.5))
 
     def prune(self, trees: Sequence[Tree], allowance: Allowance, draft_time: float) -> list[Tree]:
         self._margin = 0.0

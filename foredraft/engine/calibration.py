@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from foredraft.engine.tree import ROOT, Tree
 
@@ -18,16 +18,25 @@ class Calibration:
     grows even while none of its nodes is worth verifying.
     """
 
-    def __init__(self) -> None:
-        self._records: dict[tuple[str, int, bool], tuple[float, float]] = {}  # (hits, claimed)
+    def __init__(self, memory: float = _MEMORY) -> None:
+        self._memory = memory
+        self._records: dict[tuple[Hashable, int], tuple[float, float]] = {}  # (hits, claimed)
+
+    def chance(self, kind: Hashable, claim: float) -> float:
+        """How often a guess of this kind, made with this confidence, is right."""
+        hits, claimed = self._records.get((kind, _bin(claim)), (_PRIOR, _PRIOR))
+        return min(claim * hits / claimed, 0.995)
+
+    def note(self, kind: Hashable, claim: float, hit: bool) -> None:
+        key = kind, _bin(claim)
+        hits, claimed = self._records.get(key, (_PRIOR, _PRIOR))
+        self._records[key] = hits * self._memory + hit, claimed * self._memory + claim + 1e-9
 
     def probs(self, tree: Tree) -> list[float]:
         """Each node's corrected chance of being accepted, never above its parent's."""
         probs: list[float] = []
         for node, parent in enumerate(tree.parents):
-            claim, key = _claim(tree, node)
-            hits, claimed = self._records.get(key, (_PRIOR, _PRIOR))
-            chance = min(claim * hits / claimed, 0.995)
+            chance = self.chance(*_claim(tree, node))
             probs.append(chance if parent == ROOT else chance * probs[parent])
         return probs
 
@@ -37,15 +46,16 @@ class Calibration:
         truth = dict(zip([ROOT, *path], tokens, strict=False))
         for node, parent in enumerate(tree.parents):
             if parent in truth:
-                claim, key = _claim(tree, node)
-                hits, claimed = self._records.get(key, (_PRIOR, _PRIOR))
-                hit = tree.tokens[node] == truth[parent]
-                self._records[key] = (hits * _MEMORY + hit, claimed * _MEMORY + claim + 1e-9)
+                self.note(*_claim(tree, node), tree.tokens[node] == truth[parent])
 
 
-def _claim(tree: Tree, node: int) -> tuple[float, tuple[str, int, bool]]:
-    """The stated chance of a node given its parent, and the record that it belongs to."""
+def _bin(claim: float) -> int:
+    return int(claim * _BINS) if claim > 0.03 else -1
+
+
+def _claim(tree: Tree, node: int) -> tuple[Hashable, float]:
+    """A node's kind, and its stated chance given its parent."""
     parent = tree.parents[node]
     above = 1.0 if parent == ROOT else tree.probs[parent]
     claim = min(tree.probs[node] / above, 1.0) if above > 0 else 0.0
-    return claim, (tree.sources[node] if tree.sources else "", int(claim * _BINS), parent == ROOT)
+    return (tree.sources[node] if tree.sources else "", parent == ROOT), claim

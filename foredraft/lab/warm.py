@@ -9,9 +9,15 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from pathlib import Path
+from time import monotonic
+from typing import Any
 
-from foredraft.api.engine import Engine, Options, TextRequest
+from tqdm.auto import tqdm
+
+from foredraft.api.engine import Engine, Options, TextRequest, load
 from foredraft.api.prompts import Prompt
+from foredraft.candidates.recycle import RecycleDrafter
 
 # First words steer the invented messages over many kinds of task. Model-written.
 _OPENINGS = (
@@ -21,6 +27,34 @@ _OPENINGS = (
     "Tom has", "Give me", "Can you", "I need",
 )  # fmt: skip
 _MARK = "\0"
+_SAVE_EVERY = 120  # seconds
+
+
+def warm(
+    options: dict[str, Any], out: Path, tokens: int, prompts: Sequence[Prompt] = (), *, progress: bool = False
+) -> int:
+    """Teach the table at `out` about `tokens` more tokens, and return its number of contexts.
+
+    `options` are those of `load`. The table is saved as it grows, and when the run is interrupted.
+    """
+    drafter = RecycleDrafter(out if out.exists() else None)
+    # Unless a budget is given, nothing is drafted: in a large batch, rows cost as much as tokens.
+    engine = load(**options | {"draft": drafter, "budget": options.get("budget") or 0}, progress=progress)
+    drafter.save(out)  # a path that can't be written fails now
+    written, saved = 0, monotonic()
+    try:
+        with tqdm(total=tokens, unit="token", disable=not progress) as bar:
+            for request in own_text(engine, prompts, seed=drafter.contexts):  # a table that goes on gets new text
+                written += len(request.new_tokens)
+                bar.update(min(written, tokens) - bar.n)
+                if written >= tokens:
+                    break
+                if monotonic() - saved > _SAVE_EVERY:
+                    drafter.save(out)
+                    saved = monotonic()
+    finally:
+        drafter.save(out)
+    return drafter.contexts
 
 
 def own_text(

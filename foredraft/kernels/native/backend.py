@@ -23,8 +23,8 @@ from foredraft.kernels.native.library import (
     library,
     words,
 )
-from foredraft.kernels.native.stock import stock_shape, tensors_of
 from foredraft.kernels.native.weights import TensorFiles, as_parts, floats, pack
+from foredraft.kernels.stock import stock_shape, tensors_of
 
 
 class _Cache(Cache):
@@ -73,17 +73,20 @@ class NativeBackend(Backend):
     @classmethod
     def from_model(cls, model: Any, *, threads: int | None = None) -> NativeBackend:
         """Pack a copy of a transformers model's weights. The backend keeps no reference to it."""
-        backend = cls(stock_shape(model), threads)
+        backend = cls(cls.check_model(model), threads)
         # Whatever the config says of tying, the model's own output layer counts.
         pack(backend._model, replace(backend.shape, tied=True), tensors_of(model))
         backend._fingerprint = backend._fingerprint_of(model)
         return backend
 
     @staticmethod
-    def check_model(model: Any) -> None:
+    def check_model(model: Any) -> LlamaShape:
         """Raise what `from_model` would, without packing anything."""
-        stock_shape(model)
+        shape = stock_shape(model)
+        if elsewhere := [weight.device for weight in model.parameters() if not weight.is_cpu]:
+            raise UnsupportedModelError(f"it has weights on {elsewhere[0]}")
         library()
+        return shape
 
     def is_current(self, model: Any) -> bool:
         """Whether `model` still has the weights and settings that were packed. Reads each weight once."""

@@ -11,14 +11,14 @@ from torch.nn.modules import module as torch_module
 
 from foredraft.engine.errors import UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
-from foredraft.kernels.native.library import FORMATS
 
 _PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, nn.SiLU)
-_EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention")
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 
 
 def stock_shape(model: Any) -> LlamaShape:
-    """The shape of an unmodified model. Anything that the native backend wouldn't run is refused."""
+    """The shape of an unmodified model. Anything that only its own forward pass would run is refused."""
     if not hasattr(model, "config"):
         raise UnsupportedModelError("it is not a transformers model")
     shape = LlamaShape.from_config(model.config)
@@ -36,8 +36,9 @@ def stock_shape(model: Any) -> LlamaShape:
     _check_parts(model, shape)
     # A model cast to 16 bits has rounded frequencies; the config's exact ones are used then.
     rotary = model.model.rotary_emb
-    if rotary.inv_freq.dtype == torch.float32 and rotary.inv_freq.shape == shape.inv_freq.shape:
-        return replace(shape, inv_freq=rotary.inv_freq.detach().clone(), rope_scale=float(rotary.attention_scaling))
+    held = rotary.inv_freq
+    if held.is_cpu and held.dtype == torch.float32 and held.shape == shape.inv_freq.shape:
+        return replace(shape, inv_freq=held.detach().clone(), rope_scale=float(rotary.attention_scaling))
     return shape
 
 
@@ -56,8 +57,8 @@ def _check_module(name: str, module: nn.Module, home: str) -> None:
     if any(not getattr(hook, "__module__", "").startswith("transformers.utils.") for hook in hooks):
         raise UnsupportedModelError(f"{name} has a forward hook")
     for weight in module._parameters.values():
-        if weight is not None and not (type(weight) is nn.Parameter and weight.is_cpu and weight.dtype in FORMATS):
-            raise UnsupportedModelError(f"{name} has a {type(weight).__name__} of {weight.dtype} on {weight.device}")
+        if weight is not None and not (type(weight) is nn.Parameter and weight.dtype in _FLOATS):
+            raise UnsupportedModelError(f"{name} has a {type(weight).__name__} of {weight.dtype}")
 
 
 def _check_parts(model: Any, shape: LlamaShape) -> None:

@@ -1,0 +1,106 @@
+"""Grows a tree best-first from guesses of one token at a time (EAGLE-2, arXiv 2406.16858)."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from foredraft.engine.budget import Allowance
+from foredraft.engine.drafter import CandidateGenerator
+from foredraft.engine.request import Request
+from foredraft.engine.tree import ROOT, Tree
+
+Path = tuple[int, ...]
+"""The tokens from a tree's root to a node."""
+
+Chances = dict[int, float]
+"""For some tokens, the chance that each comes next."""
+
+Guesser = Callable[[Path], Chances]
+"""What may follow a path, for one request in one step."""
+
+Guess = tuple[float, int, str]
+"""A chance, its token, and the drafter to credit."""
+
+
+class NodeDrafter(CandidateGenerator, ABC):
+    """A cheap drafter that can go on from any node, and so from another drafter's."""
+
+    @abstractmethod
+    def guesser(self, request: Request) -> Guesser: ...
+
+    def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
+        return [self._tree(self.guesser(request), allowance) for request in requests]
+
+    def _tree(self, guesser: Guesser, allowance: Allowance) -> Tree:
+        name = self.name
+        return grow(lambda path: [(chance, token, name) for token, chance in guesser(path).items()], allowance)[0]
+
+
+def grow(guesses: Callable[[Path], Sequence[Guess]], allowance: Allowance) -> tuple[Tree, list[Path]]:
+    """The likeliest nodes that are worth offering, best first, and the path of each."""
+    tokens: list[int] = []
+    parents: list[int] = []
+    probs: list[float] = []
+    sources: list[str] = []
+    paths: list[Path] = []
+    frontier: list[tuple[float, int, int, str]] = []
+    path: Path = ()
+    node, prob, floor = ROOT, 1.0, min(allowance.min_prob, 0.03)
+    while len(tokens) < allowance.nodes:
+        if allowance.chains:
+            frontier.clear()
+        for chance, token, source in guesses(path):
+            if prob * chance >= floor:
+                heapq.heappush(frontier, (-prob * min(chance, 1.0), node, token, source))
+        if len(tokens) >= 2:
+            floor = allowance.min_prob
+        if not frontier or -frontier[0][0] < floor:
+            break
+        negated, parent, token, source = heapq.heappop(frontier)
+        node, prob, path = len(tokens), -negated, (token,) if parent == ROOT else (*paths[parent], token)
+        tokens.append(token)
+        parents.append(parent)
+        probs.append(prob)
+        sources.append(source)
+        paths.append(path)
+    return Tree(tokens, parents, probs, sources), paths
+
+
+def tree_guesser(tree: Tree) -> Guesser:
+    """A finished tree, read as guesses."""
+    paths: dict[int, Path] = {ROOT: ()}
+    children: dict[Path, Chances] = {}
+    for node, (token, parent, prob) in enumerate(zip(tree.tokens, tree.parents, tree.probs, strict=True)):
+        paths[node] = (*paths[parent], token)
+        above = 1.0 if parent == ROOT else tree.probs[parent]
+        children.setdefault(paths[parent], {}).setdefault(token, min(prob / above, 1.0) if above else 0.0)
+    return lambda path: children.get(path, {})
+
+
+def top_tokens(scores: Tensor, count: int) -> list[list[tuple[int, float]]]:
+    """For each row of [rows, vocab], its best tokens and their scores, best first. Only finite ones."""
+    count = min(count, scores.shape[1])
+    if scores.is_cpu:  # a few of NumPy's argmaxes take a fraction of the time of one topk
+        rows = []
+        for row in scores.numpy(force=True):
+            row, best = row.copy(), []
+            for _ in range(count):
+                best.append((token := int(row.argmax()), row.item(token)))
+                row[token] = -math.inf
+            rows.append(best)
+    else:
+        values, tokens = scores.topk(count)
+        rows = [list(zip(*pair, strict=True)) for pair in zip(tokens.tolist(), values.tolist(), strict=True)]
+    return [[pair for pair in row if math.isfinite(pair[1])] for row in rows]
+
+
+def softmax(best: Sequence[tuple[int, float]], temperature: float) -> Chances:
+    """Chances from the scores of a row of `top_tokens`."""
+    weights = [math.exp((score - best[0][1]) / temperature) for _, score in best]
+    total = sum(weights)
+    return {token: weight / total for (token, _), weight in zip(best, weights, strict=True)}

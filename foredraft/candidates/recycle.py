@@ -1,0 +1,92 @@
+"""Reuses the target's own top tokens at every verified node (Token Recycling, arXiv 2408.08696)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from foredraft.candidates.guesses import Chances, Guesser, NodeDrafter, softmax, top_tokens
+from foredraft.candidates.table import SuccessorTable, blend
+from foredraft.candidates.table_file import load_table, save_table
+from foredraft.engine.drafter import Target
+from foredraft.engine.request import Request
+from foredraft.engine.sampler import Sampler, require, require_count
+from foredraft.engine.step import Verified
+
+# By context length: the doubt of what this request has shown, and of what others have.
+_DOUBTS = {4: (0.4, 1.0), 3: (0.7, 1.5), 2: (1.2, 2.5), 1: (3.0, 4.0)}
+_KEPT = 8
+_SHARPNESS = 0.6  # most decoding favours the best token more than its probability does
+_NEGLIGIBLE = 0.004
+
+
+class RecycleDrafter(NodeDrafter):
+    """A table from the last few tokens to what the target thought might follow, in rejected
+    branches too. `table` is a file from `save` or `foredraft warm` to start from."""
+
+    name = "recycle"
+
+    def __init__(self, table: str | Path | None = None, context: int = 4, max_entries: int = 500_000) -> None:
+        require("context", context, int, lambda n: n in _DOUBTS, f"from 1 to {max(_DOUBTS)}")
+        require_count("max_entries", max_entries, 16)
+        self._file, self._context = table, context
+        self._lengths = [length for length in _DOUBTS if length <= context]
+        self._shared = SuccessorTable(max_entries)
+        self._own: dict[Request, SuccessorTable] = {}
+
+    def bind(self, target: Target) -> None:
+        self._target = target
+        if self._file is not None:
+            self._shared = load_table(Path(self._file).expanduser(), target, self._shared.max_entries)
+
+    @property
+    def contexts(self) -> int:
+        """The size of the table that all requests share."""
+        return len(self._shared.entries)
+
+    def save(self, path: str | Path) -> None:
+        """Write what finished requests have taught it, with any table that it started from."""
+        save_table(Path(path), self._shared, self._target)
+
+    def guesser(self, request: Request) -> Guesser:
+        tables = (self._own.get(request), self._shared)
+        levels = [
+            (table, length, doubt)
+            for length in self._lengths
+            for table, doubt in zip(tables, _DOUBTS[length], strict=True)
+            if table and table.entries
+        ]
+        tail, sampler = tuple(request.tokens[-self._context :]), request.sampler
+        if sampler.greedy:
+            return lambda path: blend(tail + path, levels)
+        size, position = self._target.backend.vocab_size, len(request.tokens)
+        return lambda path: _given_noise(blend(tail + path, levels), sampler, position + len(path), size)
+
+    def observe(self, verified: Sequence[Verified]) -> None:
+        for entry in verified:
+            request, tree = entry.request, entry.tree
+            if len(request.tokens) < entry.length:  # a selector took its root back
+                continue
+            table = self._own.get(request) or self._own.setdefault(request, SuccessorTable(self._shared.max_entries))
+            contexts = [tuple(request.tokens[max(entry.length - self._context, 0) : entry.length])]
+            for token, parent in zip(tree.tokens, tree.parents, strict=True):
+                contexts.append((*contexts[parent + 1], token)[-self._context :])
+            for context, best in zip(contexts, top_tokens(entry.logits, _KEPT), strict=True):
+                kept = {token: p for token, p in softmax(best, _SHARPNESS).items() if p > _NEGLIGIBLE}
+                table.learn(context, self._lengths, (1, tuple(kept), tuple(kept.values())))
+
+    def release(self, request: Request) -> None:
+        table = self._own.pop(request, None)
+        if table and not request.private:
+            self._shared.absorb(table)
+
+
+def _given_noise(chances: Chances, sampler: Sampler, position: int, size: int) -> Chances:
+    """The coming draw is argmax(p / noise), and its noise is known: tokens with little are likelier."""
+    if not chances:
+        return chances
+    noise = sampler.log_noise(position, size).numpy(force=True)
+    odds = {token: chance * math.exp(-noise.item(token)) for token, chance in chances.items()}
+    total = sum(odds.values()) + 3 * max(1 - sum(chances.values()), 0.01)  # the tokens that it doesn't know
+    return {token: odd / total for token, odd in odds.items()}

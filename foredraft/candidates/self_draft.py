@@ -1,0 +1,68 @@
+"""Self-speculation: a low-bit copy of the target drafts over the target's own KV cache
+(ML-SpecQD, arXiv 2503.13565)."""
+
+from __future__ import annotations
+
+from foredraft.candidates.neural import Branches, NeuralDrafter
+from foredraft.engine.backend import Backend, Feed
+from foredraft.engine.drafter import Target
+from foredraft.engine.errors import InputError
+from foredraft.engine.request import Request
+from foredraft.engine.sampler import Sampler, Sampling, require_count
+
+_SAMPLE_TOKENS = 64
+
+
+class SelfDrafter(NeuralDrafter):
+    """It needs no prefill and no cache of its own, and sees the context exactly as the target does.
+
+    `vocab` scores only that many of the first token ids; `skip` leaves out that many layers, spread
+    over the middle of the model.
+    """
+
+    name = "self"
+
+    def __init__(
+        self,
+        dtype: str = "int4",
+        vocab: int | None = None,
+        skip: int = 0,
+        max_tokens: int = 16,
+        min_confidence: float = 0.3,
+        independent: bool = False,
+    ) -> None:
+        super().__init__(max_tokens, min_confidence, independent)
+        require_count("skip", skip, 0)
+        require_count("vocab", 1 if vocab is None else vocab, 1)
+        self.dtype, self.vocab, self.skip = dtype, vocab, skip
+        self.blur = 0.35 if dtype == "int4" or skip else 0.1
+
+    def bind(self, target: Target) -> None:
+        backend = target.backend
+        layers = getattr(getattr(backend, "shape", None), "layers", 0)
+        if self.skip and self.skip > layers // 2:
+            raise InputError(f"skip must be at most half the model's {layers} layers, not {self.skip}")
+        skipped = [layers // 4 + n * (layers // 2) // self.skip for n in range(self.skip)]
+        sample = own_sample(backend) if backend.name == "native" else ()
+        self.backend = backend.low_bit_copy(self.dtype, vocab_size=self.vocab, skip=skipped, sample=sample)
+        self.vocab_size = self.readable = backend.vocab_size
+
+    def begin(self, request: Request) -> Branches:
+        assert request.cache is not None
+        return Branches(request.cache, depth=self.backend.headroom(len(request.tokens)))
+
+    def end(self, request: Request, branches: Branches) -> None:
+        if branches.pending:  # the target must find its cache as it left it
+            self.backend.keep(branches.cache, ())
+
+
+def own_sample(backend: Backend) -> list[int]:
+    """A little text that the model writes itself, to fit the rounding to. It needs no tokenizer."""
+    tokens, sampler, cache = [1 % backend.vocab_size], Sampler(Sampling(temperature=1.0, seed=0)), backend.open()
+    try:
+        while len(tokens) < min(_SAMPLE_TOKENS, backend.context_limit):
+            logits = backend.forward([Feed(cache, tokens[-1:])]).logits[0]
+            tokens.append(max(sampler.draw(logits, len(tokens)), 0))
+    finally:
+        backend.close(cache)
+    return tokens

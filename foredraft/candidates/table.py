@@ -1,0 +1,72 @@
+"""What has followed each context: the store behind the suffix and recycle drafters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from operator import itemgetter
+
+from foredraft.candidates.guesses import Chances, Path
+
+Entry = tuple[int, tuple[int, ...], tuple[float, ...]]
+"""How often a context was seen, its commonest successors, and their summed weights. It is never
+changed, so that the contexts that end at one place can share it."""
+
+WIDTH = 12
+"""The most successors kept for a context."""
+
+_UNSURE = 0.03  # the share of doubt below which shorter contexts aren't asked
+
+
+class SuccessorTable:
+    """Contexts of a few lengths. When it is full, the quarter that was updated longest ago goes."""
+
+    def __init__(self, max_entries: int) -> None:
+        self.max_entries = max_entries
+        self.entries: dict[Path, Entry] = {}
+
+    def learn(self, context: Path, lengths: Iterable[int], entry: Entry) -> None:
+        """Note `entry` after each end of `context` that has one of these `lengths`."""
+        for length in lengths:
+            if length <= len(context):
+                self.add(context[-length:], entry)
+
+    def add(self, context: Path, entry: Entry) -> None:
+        entries = self.entries
+        old = entries.pop(context, None)
+        entries[context] = entry if old is None else _joined(old, entry)
+        if len(entries) > self.max_entries:
+            self.entries = dict(islice(entries.items(), len(entries) // 4, None))
+
+    def absorb(self, other: SuccessorTable) -> None:
+        for context, entry in other.entries.items():
+            self.add(context, entry)
+
+
+def _joined(old: Entry, new: Entry) -> Entry:
+    weights = dict(zip(new[1], new[2], strict=True))  # the newer wins a tie
+    for token, weight in zip(old[1], old[2], strict=True):
+        weights[token] = weights.get(token, 0.0) + weight
+    if len(weights) > WIDTH:
+        weights = dict(sorted(weights.items(), key=itemgetter(1), reverse=True)[:WIDTH])
+    return old[0] + new[0], tuple(weights), tuple(weights.values())
+
+
+def blend(context: Path, levels: Sequence[tuple[SuccessorTable, int, float]]) -> Chances:
+    """Chances of the next token, from `levels` of (table, context length, doubt), the surest first.
+
+    A context seen n times gets n / (n + doubt) of the trust that the levels before it left over.
+    """
+    chances: Chances = {}
+    left, last = 1.0, None
+    for table, length, doubt in levels:
+        entry = table.entries.get(context[-length:]) if length <= len(context) else None
+        if entry is None or entry == last:  # the same occurrences again are no more evidence
+            continue
+        count, tokens, weights = last = entry
+        share = left / (count + doubt)
+        for token, weight in zip(tokens, weights, strict=True):
+            chances[token] = chances.get(token, 0.0) + share * weight
+        if (left := share * doubt) < _UNSURE:
+            break
+    return chances

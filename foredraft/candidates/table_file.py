@@ -1,0 +1,76 @@
+"""A successor table on disk: safetensors, with a version and the vocabulary that it belongs to."""
+
+from __future__ import annotations
+
+import hashlib
+from itertools import chain, islice
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from foredraft.candidates.table import SuccessorTable
+from foredraft.engine.drafter import Target
+from foredraft.engine.errors import InputError
+from foredraft.files.writing import atomic_write
+
+FORMAT, VERSION = "foredraft-successor-table", 1
+
+# A row of `entries` is (context length, successors, count); the others are those rows' items, end to end.
+_COLUMNS = {"entries": torch.int32, "contexts": torch.int32, "tokens": torch.int32, "weights": torch.float32}
+
+
+def save_table(path: Path, table: SuccessorTable, target: Target) -> None:
+    entries = table.entries
+    columns = {
+        "entries": [n for context, entry in entries.items() for n in (len(context), len(entry[1]), entry[0])],
+        "contexts": list(chain.from_iterable(entries)),
+        "tokens": [token for entry in entries.values() for token in entry[1]],
+        "weights": [weight for entry in entries.values() for weight in entry[2]],
+    }
+    tensors = {name: torch.tensor(values, dtype=_COLUMNS[name]) for name, values in columns.items()}
+    about = {"format": FORMAT, "version": str(VERSION), "model": target.name, "vocabulary": _vocabulary(target)}
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(save(tensors, about))
+
+
+def load_table(path: Path, target: Target, max_entries: int) -> SuccessorTable:
+    """The whole table, even if it is larger than `max_entries`."""
+    damaged = f"{path} is truncated or not a drafter table; make one with `foredraft warm`"
+    if not path.is_file():
+        raise InputError(f"there is no table file {path}; make one with `foredraft warm`")
+    try:
+        with safe_open(path, "pt") as file:
+            about = file.metadata() or {}
+            if about.get("format") != FORMAT:
+                raise InputError(damaged)
+            if about.get("version") != str(VERSION):
+                raise InputError(f"{path} has format version {about.get('version')}; upgrade Foredraft to read it")
+            rows, contexts, tokens, weights = (
+                file.get_tensor(name).to(kind).flatten() for name, kind in _COLUMNS.items()
+            )
+        rows = rows.view(-1, 3)
+    except (SafetensorError, RuntimeError):
+        raise InputError(damaged) from None
+    sizes = rows[:, :2].sum(0).tolist()
+    if sizes != [len(contexts), len(tokens)] or len(weights) != len(tokens):
+        raise InputError(damaged)
+    if (rows < 0).any() or (tokens < 0).any() or not (weights.isfinite() & (weights >= 0)).all():
+        raise InputError(damaged)
+    ours, theirs = _vocabulary(target), about.get("vocabulary")
+    if (ours and theirs and ours != theirs) or (tokens >= target.backend.vocab_size).any():
+        raise InputError(f"{path} was made for {about.get('model')!r}, which has another vocabulary; warm a new one")
+
+    table = SuccessorTable(max(max_entries, len(rows)))
+    ids = list(range(target.backend.vocab_size))  # one object for each id, rather than for each mention
+    keys, successors, sums = iter(contexts.tolist()), map(ids.__getitem__, tokens.tolist()), iter(weights.tolist())
+    for length, width, count in rows.tolist():
+        table.entries[tuple(islice(keys, length))] = count, tuple(islice(successors, width)), tuple(islice(sums, width))
+    return table
+
+
+def _vocabulary(target: Target) -> str:
+    if target.tokenizer is None:
+        return ""
+    return hashlib.sha256(ascii(sorted(target.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]

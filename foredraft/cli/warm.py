@@ -1,0 +1,27 @@
+"""Fill a table for the recycle drafter from the model's own text."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from foredraft.cli.options import add_model_options, count, load_options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, required=True, help="the table; one that exists is added to"
+    )
+    parser.add_argument("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
+    parser.add_argument("--tokens", metavar="N", type=count(1), default=100_000, help="to write (default: %(default)s)")
+    add_model_options(parser)
+
+
+def run(args: Namespace) -> None:
+    from foredraft.files.prompts import read_prompts
+    from foredraft.lab.warm import warm
+
+    prompts = [row.messages or row.turns[0] for row in read_prompts(args.input)] if args.input else []
+    entries = warm(load_options(args), args.out, args.tokens, prompts, progress=sys.stderr.isatty())
+    print(f'{entries} contexts. Use them with --draft "auto[table={args.out}]" or "recycle[table={args.out}]".')

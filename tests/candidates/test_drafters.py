@@ -1,0 +1,197 @@
+"""Every built-in drafter leaves the output alone, and guesses what it should."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import foredraft
+from foredraft import Allowance, CandidateGenerator, DrafterError, InputError, Target, Tree
+from foredraft.candidates import auto
+from foredraft.candidates.lookup import LookupDrafter
+from foredraft.candidates.merged import MergedDrafter
+from foredraft.candidates.model import ModelDrafter
+from foredraft.candidates.self_draft import SelfDrafter
+from foredraft.candidates.suffix import SuffixDrafter
+from foredraft.candidates.table import SuccessorTable
+from foredraft.engine.request import Request
+from foredraft.engine.sampler import Sampler, Sampling
+from foredraft.kernels.native.backend import NativeBackend
+from foredraft.kernels.transformers.backend import TransformersBackend
+from tests.support import GarbageDrafter, byte_tokenizer, tiny_llama
+
+PROMPTS = ["abc abc abc abc", "The quick brown fox", "x"]
+SETTINGS = {
+    "greedy": {},
+    "seeded": {"temperature": 0.7, "top_p": 0.95, "repetition_penalty": 1.1, "seed": 3},
+}
+
+
+def answers(folder, draft, settings=None, batch_size=1, **loading):
+    engine = foredraft.load(folder, draft=draft, prefix_cache=0, **loading)
+    results = engine.generate(PROMPTS, max_new_tokens=60, end_tokens=[], batch_size=batch_size, **settings or {})
+    assert engine.backend.pages_in_use == 0
+    return [result.tokens for result in results], sum(result.counters.accepted for result in results) / (3 * 59)
+
+
+def propose(drafter, tokens, nodes=4, **request):
+    return drafter.propose([Request(tokens, 100, **request)], Allowance(nodes))[0]
+
+
+@pytest.mark.parametrize("mode", SETTINGS)
+@pytest.mark.parametrize(
+    "spec", ["suffix", "recycle", "self", "self[dtype=int8,vocab=200,skip=1]", "auto", "lookup+model:{}+self"]
+)
+def test_tokens_are_those_of_plain_decoding(tiny_folder, spec, mode, monkeypatch):
+    monkeypatch.setattr(auto, "_SMALLEST_FOR_SELF", 0)
+    expected, _ = answers(tiny_folder, "none", SETTINGS[mode])
+    for budget, batch_size in [(None, 1), (4, 1), (24, 3)]:
+        tokens, accepted = answers(tiny_folder, spec.format(tiny_folder), SETTINGS[mode], batch_size, budget=budget)
+        assert tokens == expected
+    assert accepted > 0
+
+
+@pytest.mark.parametrize("mode", SETTINGS)
+@pytest.mark.parametrize("backend", [NativeBackend.from_model, TransformersBackend])
+def test_a_twin_of_the_target_is_nearly_always_right_even_when_sampling(tiny_folder, backend, mode):
+    twin = Target(backend(tiny_llama()))
+    tokens, accepted = answers(tiny_folder, ModelDrafter(twin, min_confidence=0), SETTINGS[mode], budget=8)
+    assert tokens == answers(tiny_folder, "none", SETTINGS[mode])[0]
+    assert accepted > 0.68
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"vocab_size": 200}, {"vocab_size": 320}, {"max_position_embeddings": 24}, {"max_position_embeddings": 2}],
+)
+@pytest.mark.parametrize("mode", SETTINGS)
+def test_a_draft_model_may_have_another_vocabulary_size_or_a_shorter_context(tiny_folder, settings, mode):
+    model = Target(NativeBackend.from_model(tiny_llama(**settings)))
+    assert (
+        answers(tiny_folder, ModelDrafter(model), SETTINGS[mode], 2, budget=6)[0]
+        == answers(tiny_folder, "none", SETTINGS[mode])[0]
+    )
+    assert model.backend.pages_in_use == 0
+
+
+def test_a_draft_model_with_another_tokenizer_drafts_by_way_of_text(tmp_path):
+    """The drafter is the target with its ids shuffled, so only a right translation gets accepted."""
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    order = random.Random(0).sample(range(26), 26)
+
+    def save(model, words, folder):
+        tokenizer = Tokenizer(models.BPE({word: place for place, word in enumerate(words)}, []))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.Fuse()
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        model.save_pretrained(folder)
+
+    model = tiny_llama(vocab_size=26)
+    save(model, letters, tmp_path / "target")
+    for layer in (model.lm_head, model.model.embed_tokens):
+        layer.weight.data = layer.weight.data[order]
+    save(model, [letters[place] for place in order], tmp_path / "drafter")
+    expected, drafted = (
+        foredraft.load(tmp_path / "target", draft=draft, budget=4).generate("hello", max_new_tokens=40, end_tokens=[])
+        for draft in ("none", f"model:{tmp_path / 'drafter'}[dtype=int8]")
+    )
+    assert drafted.tokens == expected.tokens
+    assert drafted.counters.acceptance_rate > 0.8
+
+
+def test_lookup_copies_after_the_longest_match_and_of_those_the_latest():
+    assert propose(LookupDrafter(), [1, 2, 3, 7, 7, 9, 3, 8, 1, 2, 3]).tokens[:3] == [7, 7, 9]
+    assert propose(LookupDrafter(), [1, 2, 5, 1, 2, 6, 1, 2]).tokens == [6, 1, 2, 6]
+    assert not propose(LookupDrafter(), [1, 2, 3])
+    assert not propose(LookupDrafter(min_ngram=2), [1, 2, 3, 1])
+
+
+def test_lookup_searches_hints_and_stops_at_their_end():
+    assert propose(LookupDrafter(), [0, 4, 5], hints=[[4, 5, 6, 7]]).tokens == [6, 7]
+
+
+def test_lookup_indexes_tokens_that_were_committed_while_it_was_not_asked():
+    drafter, request = LookupDrafter(), Request([1, 2], 100)
+    drafter.propose([request], Allowance(4))
+    request.tokens += [5, 6, 7, 8, 5, 6]
+    assert drafter.propose([request], Allowance(2))[0].tokens == [7, 8]
+
+
+def test_suffix_branches_by_frequency():
+    tree = propose(SuffixDrafter(), [1, 5, 20, 1, 5, 21, 1, 6, 22, 1, 5, 23, 1], nodes=8)
+    assert [token for token, parent in zip(tree.tokens, tree.parents, strict=True) if parent == -1] == [5, 6]
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_suffix_learns_from_earlier_answers_unless_they_are_private(private):
+    drafter, earlier = SuffixDrafter(), Request([1], 3, private=private)
+    for token in (2, 3, 4):
+        earlier.commit(token)
+    drafter.release(earlier)
+    assert propose(drafter, [9, 2]).tokens[:2] == ([] if private else [3, 4])
+
+
+def test_suffix_drafts_from_a_corpus_and_refuses_one_too_large(tmp_path):
+    (tmp_path / "corpus.txt").write_text("quick brown\n")
+    target = Target(NativeBackend.from_model(tiny_llama()), tokenizer := byte_tokenizer())
+    drafter = SuffixDrafter(tmp_path / "corpus.txt")
+    drafter.bind(target)
+    assert tokenizer.decode(propose(drafter, tokenizer("a quic")["input_ids"]).tokens) == "k br"
+    with pytest.raises(InputError, match="max_entries=77"):
+        SuffixDrafter(tmp_path / "corpus.txt", max_entries=16).bind(target)
+
+
+def test_a_full_table_drops_what_was_updated_longest_ago():
+    table = SuccessorTable(16)
+    for token in range(1, 1000):
+        table.add((token,), (1, (1,), (1.0,)))
+        table.add((0,), (1, (token,), (1.0,)))
+    assert len(table.entries) <= 16 and (999,) in table.entries and table.entries[(0,)][0] == 999
+
+
+def test_merging_learns_whom_to_trust(tiny_folder):
+    engine = foredraft.load(tiny_folder, draft=MergedDrafter([GarbageDrafter(), SelfDrafter("int8")]), budget=2)
+    loop, verified = engine.loop(), Counter()
+    loop.register_pass_hook(lambda step: verified.update(by for entry in step.verified for by in entry.tree.sources))
+    list(loop.run([Request([5, 6], 200)]))
+    assert verified["self"] > 10 * verified["GarbageDrafter"]
+
+
+def test_a_faulty_member_is_named(tiny_folder):
+    class Faulty(CandidateGenerator):
+        def draft(self, tokens, budget):
+            return Tree.chain([10**6])
+
+    with pytest.raises(DrafterError, match="Faulty returned a bad tree"):
+        answers(tiny_folder, MergedDrafter([LookupDrafter(), Faulty()]), budget=4)
+
+
+def test_a_costly_drafter_is_asked_only_when_the_cheap_ones_are_unsure():
+    backend, costly = NativeBackend.from_model(tiny_llama()), SelfDrafter()
+    drafter = MergedDrafter([SuffixDrafter(), costly])
+    drafter.bind(Target(backend))
+    costly._pass_times[1] = 30.0
+    allowance = Allowance(16, cost=lambda nodes: 100.0 + 8 * nodes, min_prob=0.04)
+    for tokens, asked in [(list(range(3, 43)) * 3, False), (list(range(3, 43)), True)]:
+        tree = drafter.propose([Request(tokens, 100, cache=backend.open())], allowance)[0]
+        assert tree and ("self" in tree.sources) == asked
+
+
+def test_auto_keeps_to_its_memory_bound(monkeypatch):
+    monkeypatch.setattr(auto, "_SMALLEST_FOR_SELF", 0)
+    for bound, names in [(1, ["suffix", "recycle", "self"]), (0, ["suffix", "recycle"])]:
+        drafter = auto.AutoDrafter(max_copy_mb=bound)
+        drafter.bind(Target(NativeBackend.from_model(tiny_llama())))
+        assert [member.name for member in drafter.members] == names
+
+
+def test_an_independent_chain_carries_the_distributions_that_it_was_drawn_from():
+    backend = NativeBackend.from_model(tiny_llama())
+    drafter = ModelDrafter(Target(backend), independent=True)
+    drafter.bind(Target(backend))
+    tree = propose(drafter, [4, 5, 6], sampler=Sampler(Sampling(temperature=1.0)))
+    with torch.no_grad():
+        expected = tiny_llama()(torch.tensor([[4, 5, 6, *tree.tokens[:-1]]])).logits[0, 2:].softmax(-1)
+    torch.testing.assert_close(tree.dists, expected, atol=1e-5, rtol=1e-3)
