@@ -92,16 +92,15 @@ class _Kept:
 
     def __init__(self) -> None:
         self._backends: dict[str, Any] = {}
-        self._state: tuple[Any, ...] = ()
+        self._device: torch.device | None = None
 
     def tuned(self, model: Any, backend: str) -> tuple[Backend | None, str | None]:
         """The native or the static backend, or why not."""
         _choice("backend", backend, BACKENDS)
         if backend == "onnx":
             raise InputError("the onnx backend runs an export, not a model in memory; use foredraft.load")
-        state = (model.device, model.dtype, getattr(model.config, "vocab_size", None), id(model.config))
-        if state != self._state:
-            self._backends, self._state = {}, state
+        if model.device != self._device:  # or the old device's memory would stay taken
+            self._backends, self._device = {}, model.device
         name = backend if backend != "auto" else "native" if model.device.type == "cpu" else "static"
         if name == "transformers":
             return None, None
@@ -117,7 +116,7 @@ class _Kept:
         return self._backends[name], None
 
     def general(self, model: Any) -> Backend:
-        if "transformers" not in self._backends:
+        if "transformers" not in self._backends or not self._backends["transformers"].is_current(model):
             self._backends["transformers"] = TransformersBackend(weakref.proxy(model))
         return self._backends["transformers"]
 

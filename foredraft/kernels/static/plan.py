@@ -22,6 +22,7 @@ TOKEN = LEAVE
 
 ROW_BUCKETS = (1, 4, 8, 16, 32, 64)
 MIN_SPAN = 256
+_PROMPT_STEP = 32
 _MAX_ROWS = 256  # about where a GPU's matmul stops being bound by reading the weights, and padding costs
 _MAX_KEYS = 1 << 17  # bounds the keys that attention gathers at once
 _NEVER = np.iinfo(np.int32).max
@@ -49,8 +50,8 @@ class Bucket(NamedTuple):
     @classmethod
     def holding(cls, lanes: Sequence[Lane]) -> Bucket:
         rows, keys = max(len(lane.rows) for lane in lanes), max(len(lane.slots) for lane in lanes)
-        if rows > ROW_BUCKETS[-1]:  # a prompt: arithmetic dwarfs the launches, so it runs as it is
-            return cls(len(lanes), rows, -(-keys // MIN_SPAN) * MIN_SPAN)
+        if rows > ROW_BUCKETS[-1]:  # a prompt, not captured; it is rounded because libraries plan for each shape
+            return cls(len(lanes), rows + -rows % _PROMPT_STEP, keys + -keys % MIN_SPAN)
         rows = next(bucket for bucket in ROW_BUCKETS if bucket >= rows)
         return cls(_power_of_two(len(lanes)), rows, max(_power_of_two(keys), MIN_SPAN))
 

@@ -87,6 +87,8 @@ def _check_modules(model: Any, family: str) -> None:
     homes = (f"transformers.models.{family}.modeling_{family}", "transformers.activations")
     if not type(model).__name__.endswith("ForCausalLM"):
         raise UnsupportedModelError(f"it is a {type(model).__name__}, not a causal language model")
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise UnsupportedModelError("a global forward hook is registered")
     for name, module in model.named_modules():
         kind, name = type(module), name or "the model"
         if kind not in (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout) and kind.__module__ not in homes:
