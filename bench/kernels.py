@@ -1,0 +1,113 @@
+"""The native kernels beside the machine's limits, all measured in turn in one run.
+
+python bench/kernels.py --model HuggingFaceTB/SmolLM2-360M-Instruct
+"""
+
+import argparse
+import ctypes
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+
+import foredraft
+from foredraft.engine.backend import Feed
+
+ROWS = (1, 2, 3, 4, 6, 8, 16, 32, 256)
+VECTOR_BYTES = {"portable": 16, "avx2": 32, "avx512": 64, "avx512vnni": 64}
+
+
+def machine(isa, size):
+    """Probes that read as much memory as the weights fill, with vectors as wide as the kernels'."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        source, built = Path(__file__).with_name("machine.cpp"), Path(folder, "machine.so")
+        subprocess.run(
+            [os.environ.get("CXX", "c++"), *flags, f"-DWIDTH={VECTOR_BYTES[isa]}", source, "-o", built], check=True
+        )
+        probes = ctypes.CDLL(str(built))
+    probes.read_speed.restype = probes.fma_speed.restype = ctypes.c_double
+    probes.allocate(ctypes.c_int64(size))
+    return probes
+
+
+def pass_time(backend, cache, rows):
+    """A step verifies a chain and wants every row's logits; 256 rows are a prefill, which wants the last."""
+    length, tokens = cache.length, list(range(100, 100 + rows))
+    feed = Feed(cache, tokens) if rows == 256 else Feed(cache, tokens[:1], tokens[1:], range(-1, rows - 2), rows)
+    started = time.perf_counter()
+    backend.forward([feed])
+    seconds = time.perf_counter() - started
+    backend.crop(cache, length)
+    return seconds
+
+
+def multiply_adds(shape, rows):
+    """Those of the weights alone: attention, norms and rotations count as overhead."""
+    attention = shape.hidden * shape.head_dim * 2 * (shape.heads + shape.kv_heads)
+    layers = shape.layers * (attention + 3 * shape.hidden * shape.intermediate)
+    return rows * layers + (1 if rows == 256 else rows) * shape.hidden * shape.vocab_size
+
+
+def python_share(engine):
+    """The share of decoding that is spent outside the C call."""
+    library, inside = engine.backend._library, []
+    call = library.fd_forward
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        call(*arguments)
+        inside.append(time.perf_counter() - started)
+
+    library.fd_forward = timed
+    try:
+        counters = engine.generate("Explain how a CPU cache works.", max_new_tokens=128, end_tokens=[]).counters
+    finally:
+        library.fd_forward = call
+    return 1 - sum(inside[-counters.steps :]) / counters.generation_time
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--context", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+
+    engine = foredraft.load(args.model, draft="lookup", backend="native", prefix_cache=0)
+    backend, cache = engine.backend, engine.backend.open()
+    copy = backend.low_bit_copy("int4")
+    backend.forward([Feed(cache, list(range(200, 200 + args.context)))])
+    probes, samples = machine(backend.isa, backend.weight_bytes), defaultdict(list)
+    patterns = list(product((1, 2, 4), (0, 2048)))
+    for _ in range(args.rounds):
+        for pattern in patterns:
+            samples[pattern].append(probes.read_speed(backend.threads, *pattern))
+        samples["fma"].append(probes.fma_speed(backend.threads))
+        for rows in ROWS:
+            samples[rows] += [pass_time(backend, cache, rows) for _ in range(3 if rows <= 8 else 1)]
+        for rows in ROWS[:4]:
+            samples["int4", rows] += [pass_time(copy, cache, rows) for _ in range(3)]
+    median = {key: statistics.median(values) for key, values in samples.items()}
+    bandwidth, peak = max(median[pattern] for pattern in patterns), median["fma"]
+
+    print(f"{args.model}: {backend.isa}, {backend.threads} threads, {args.context} tokens of context")
+    print(f"read bandwidth {bandwidth / 1e9:.1f} GB/s (the best pattern), FMA peak {2 * peak / 1e9:.0f} GFLOP/s")
+    print(f"{'rows':>5} {'ms':>9} {'x 1 row':>8} {'bandwidth':>10} {'FMA peak':>9} {'int4 ms':>8}")
+    for rows in ROWS:
+        seconds = median[rows]
+        read = backend.weight_bytes / seconds
+        low_bit = f"{1e3 * median['int4', rows]:8.2f}" if ("int4", rows) in median else ""
+        print(
+            f"{rows:5} {1e3 * seconds:9.2f} {seconds / median[1]:8.2f} {read / bandwidth:10.0%} "
+            f"{multiply_adds(backend.shape, rows) / seconds / peak:9.0%} {low_bit}"
+        )
+    print(f"Python's share of a step with lookup: {python_share(engine):.1%}")
+
+
+if __name__ == "__main__":
+    main()
