@@ -14,8 +14,8 @@ from foredraft.engine.request import Request
 from foredraft.engine.sampler import require_count
 from foredraft.files.records import read_records
 
-# By the length of a match, the odds against one occurrence in the same request going on alike.
-_DOUBTS = {16: 0.06, 10: 0.2, 6: 0.33, 4: 0.45, 3: 0.65, 2: 1.0, 1: 3.5}
+# By the length of a match, the odds against one occurrence going on alike; fitted on chat answers.
+_DOUBTS = {16: 0.08, 10: 0.35, 6: 0.5, 4: 0.85, 3: 1.3, 2: 1.8, 1: 6.0}
 _FOREIGN = 3.0  # how much more another text is doubted
 _LONGEST = max(_DOUBTS)
 
