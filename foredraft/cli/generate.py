@@ -118,9 +118,9 @@ def _collect(args: Namespace, job: Job, rows: list[PromptRow], done: int, journa
             totals.accepted += answer.counters.accepted
             bar.update()
     if journal or not args.json:
-        totals.generation_time = perf_counter() - started  # batches and workers overlap, so times don't add up
-        summary = counters_line(totals, answer.backend, answer.backend_reason)
-        note(f"{len(rows)} answered in {totals.generation_time:.1f} s: {summary}")
+        seconds = perf_counter() - started  # batches and workers overlap, so times don't add up
+        summary = counters_line(totals, answer.backend, answer.backend_reason, seconds)
+        note(f"{len(rows)} answered in {seconds:.1f} s: {summary}")
 
 
 def _heading(row: PromptRow) -> str:

@@ -28,10 +28,8 @@ def printable(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """Write to standard output now, even if its encoding lacks some of the characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+    """Write to standard output now."""
+    print(text, end="", flush=True)
 
 
 def note(message: str) -> None:
@@ -47,11 +45,12 @@ def progress(items: Iterable[Any] | None = None, **settings: Any) -> Any:
     return tqdm(items, **{"disable": None, "leave": False, "dynamic_ncols": True} | settings)
 
 
-def counters_line(counters: GenerationCounters, backend: str, reason: str | None = None) -> str:
-    """`reason` is why `auto` passed over the native backend."""
+def counters_line(counters: GenerationCounters, backend: str, reason: str | None = None, seconds: float = 0) -> str:
+    """`reason` is why `auto` passed over the native backend. With `seconds`, the speed is over that whole time."""
+    speed = counters.num_generated_elements / seconds if seconds else counters.tokens_per_second
     why = f" (not native: {reason})" if reason else ""
     return (
-        f"{counters.num_generated_elements} tokens, {counters.tokens_per_second:.1f} tokens/s, "
+        f"{counters.num_generated_elements} tokens, {speed:.1f} tokens/s, "
         f"{counters.tokens_per_step:.2f} tokens/step, acceptance rate {counters.acceptance_rate:.0%} "
         f"({counters.accepted}/{counters.drafted}), backend {backend}{why}"
     )

@@ -3,6 +3,7 @@ import itertools
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -104,3 +105,10 @@ class TestOnALocalCluster:
     def test_workers_that_do_not_fit_hold_nothing_up(self, cluster):
         cpus = int(cluster.cluster_resources()["CPU"])
         assert list(ray_map(None, lambda: abs, [-1, -2, -3], workers=3, cpus=cpus)) == [1, 2, 3]
+
+    def test_another_process_joins_by_address_and_leaves_it_running(self, cluster):
+        address = cluster.get_runtime_context().gcs_address
+        script = f"from foredraft.api.cluster import ray_map; print(list(ray_map({address!r}, lambda: abs, [-1, -2])))"
+        run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+        assert run.stdout == "[1, 2]\n", run.stderr
+        assert list(ray_map(None, lambda: abs, [-3])) == [3]

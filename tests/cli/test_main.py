@@ -51,6 +51,11 @@ def test_a_full_disk_ends_in_one_line():
     assert (run.returncode, run.stderr) == (2, "foredraft: error: No space left on device\n")
 
 
+def test_a_character_that_the_terminal_lacks_is_spelled_out():
+    run = run_command_that("print('caf\\xe9')", stdout=subprocess.PIPE, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (run.returncode, run.stdout) == (0, "caf\\xe9\n")
+
+
 def test_ctrl_c_ends_in_one_line():
     run = run_command_that("raise KeyboardInterrupt")
     assert (run.returncode, run.stderr) == (130, "foredraft: interrupted\n")
