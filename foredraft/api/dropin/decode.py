@@ -85,7 +85,7 @@ class Decoding:
             for request in self.requests:
                 if request.cache:  # adopted, and never admitted
                     self.backend.close(request.cache)
-        return self.columns.finish(self.call.cache)
+        return self.columns.finish(self.past if self.call.returns_cache else None)
 
     def _request(self, row: int, sampler: RowSampler) -> Request:
         call, source, hints = self.call, None, []
@@ -124,8 +124,9 @@ class Decoding:
 
     def _prefill(self) -> None:
         call = self.call
-        logits = compat.prefill(call.model, call.input_ids, call.config, self.model_kwargs).logits[:, -1]
-        self.selector.start(logits.to(torch.float32, copy=True))
+        outputs = compat.prefill(call.model, call.input_ids, call.config, self.model_kwargs)
+        self._follow_cache(outputs)
+        self.selector.start(outputs.logits[:, -1].to(torch.float32, copy=True))
         with self.backend.lock:
             for row, request in enumerate(self.requests):
                 if not request.finish_reason:
@@ -175,8 +176,11 @@ class Decoding:
             self.columns.commit(outputs.logits[:, -1].clone())
             seconds = self._lap()
             self._count(StepFigures(self._new_tokens(), 0, 0, 0.0, seconds, 0.0, seconds))
-            if self.call.returns_cache:
-                self.call.model_kwargs[compat.CACHE] = outputs.get(compat.CACHE, self.past)
+            self._follow_cache(outputs)
+
+    def _follow_cache(self, outputs: Any) -> None:
+        """A model may put a new cache in the place of the one that it was given, as Phi-3 does."""
+        self.past = self.model_kwargs[compat.CACHE] = outputs[compat.CACHE]
 
     def _count(self, figures: StepFigures) -> None:
         self.report.steps.append(figures)

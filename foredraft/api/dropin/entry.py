@@ -125,6 +125,10 @@ class _Generate:
     def __init__(self, model: Any, options: dict[str, Any], hidden: dict[str, Any]) -> None:
         self.__self__, self.options, self.hidden = model, options, hidden
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _patched.add(self.__self__)
+
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         model = self.__self__

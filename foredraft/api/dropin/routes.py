@@ -11,7 +11,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, St
 from foredraft.api.dropin.call import Call
 from foredraft.kernels.transformers import compat
 
-TEXT_INPUTS = frozenset({"attention_mask", "position_ids", "use_cache", "logits_to_keep", compat.CACHE})
+# `generate` passes the tokenizer of `stop_strings` on to the model, which ignores it.
+TEXT_INPUTS = frozenset({"attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", compat.CACHE})
 # These matter to the first pass alone, which the model then makes itself.
 _PROMPT_INPUTS = {"inputs_embeds", "encoder_outputs", "decoder_attention_mask", "labels"}
 _VISION_INPUTS = {

@@ -15,8 +15,9 @@ from foredraft.api.backends import cached_backend
 from foredraft.api.dropin.decode import Report
 from foredraft.api.dropin.parts import Plan
 from foredraft.candidates.lookup import LookupDrafter
+from foredraft.candidates.model import ModelDrafter
 from foredraft.engine.budget import MAX_NODES, Allowance, Budget
-from foredraft.engine.drafter import CandidateGenerator, Target
+from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Step
@@ -117,12 +118,11 @@ def _assistant(arguments: Arguments, assistant: Any, tokenizer: Any, plan: Plan)
             settings[ours] = value
     backend, _ = cached_backend(assistant, "transformers" if plan.backend == "transformers" else "auto")
 
-    def make() -> CandidateGenerator:
-        from foredraft.candidates.model import ModelDrafter
-
-        return ModelDrafter(Target(backend, tokenizer, assistant.name_or_path), **settings)
-
-    return (backend, id(tokenizer), *settings.items()), make
+    if backend.drafting == "none":
+        _ignore(["assistant_model"], "its cache can't take tokens back; the default drafter runs instead")
+        return None
+    target = Target(backend, tokenizer, assistant.name_or_path)
+    return (backend, id(tokenizer), id(plan.tokenizer), *settings.items()), lambda: ModelDrafter(target, **settings)
 
 
 def _ignore(names: list[str], reason: str) -> None:

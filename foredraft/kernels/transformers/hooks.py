@@ -28,7 +28,8 @@ def forced_positions(table: nn.Module, positions: Tensor) -> Iterator[None]:
     """Have a BART-like table embed `positions` [rows, width]; by itself it gives all rows the same."""
     thread = get_ident()
 
-    def flatten(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    # Another thread may catch the hook half removed, and then calls it without `kwargs`.
+    def flatten(_: nn.Module, args: Any, kwargs: Any = None) -> Any:
         return (args, kwargs | {"position_ids": positions.flatten()}) if get_ident() == thread else None
 
     def unflatten(_: nn.Module, args: Any, output: Tensor) -> Tensor | None:

@@ -59,7 +59,8 @@ def same(model, make=dict, *, drafted=True, accuracy=0.7, ours=(), **kwargs):
     expected = plain(model, **kwargs, **theirs)
     state, sequences = torch.get_rng_state(), getattr(expected, "sequences", expected)
     prompt = kwargs.get("decoder_input_ids" if model.config.is_encoder_decoder else "input_ids")
-    start = prompt.shape[1] if prompt is not None else 0 if "inputs_embeds" in kwargs else 1
+    embedded = "inputs_embeds" in kwargs and not model.config.is_encoder_decoder
+    start = prompt.shape[1] if prompt is not None else 0 if embedded else 1
     if model.config.model_type == "whisper" and sequences is expected:
         start = 0  # it leaves the prompt out
     drafter = Knowing(sequences[:, start:].tolist(), accuracy)
@@ -95,8 +96,9 @@ def assert_same(result, expected, mask=None):
             if getattr(theirs, "keys", None) is not None:
                 assert ours.get_seq_length() == theirs.get_seq_length()
                 assert ours.keys.shape == theirs.keys.shape
-                # What is stored for the padding before a prompt is never read.
-                start = 0 if mask is None or theirs.is_sliding else int((mask == 0).sum(1).max())
+                # What is stored for the padding of a prompt is never read.
+                padded = [] if mask is None or theirs.is_sliding else (mask == 0).nonzero()[:, 1].tolist()
+                start = max(padded, default=-1) + 1
                 torch.testing.assert_close(ours.keys[:, :, start:], theirs.keys[:, :, start:], atol=3e-3, rtol=1e-3)
                 torch.testing.assert_close(ours.values[:, :, start:], theirs.values[:, :, start:], atol=3e-3, rtol=1e-3)
 

@@ -56,15 +56,13 @@ def stop_strings(model, **options):
     kwargs, tokenizer = inputs(model, (5, 8)), byte_tokenizer()
     kwargs["suppress_tokens"] = [0, 1, 2, *range(97, zoo.VOCAB)]  # leaves printable ASCII
     stop = tokenizer.decode(answers(model, kwargs)[0, 7:9])
-    same(
-        model, **options | {"drafted": options["drafted"] and None}, **kwargs, stop_strings=[stop], tokenizer=tokenizer
-    )
+    same(model, **options, **kwargs, stop_strings=[stop], tokenizer=tokenizer)
 
 
 def embeddings(model, **options):
     kwargs = inputs(model, (5, 8))
     kwargs["inputs_embeds"] = model.get_input_embeddings()(kwargs.pop("input_ids")).detach()
-    same(model, **options | {"drafted": None if model.config.is_encoder_decoder else options["drafted"]}, **kwargs)
+    same(model, **options, **kwargs)
 
 
 def static_cache(model, **options):
