@@ -56,23 +56,23 @@ def scoring(engine, text, args):
     peers = [AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype) for dtype in ("float32", "bfloat16")]
     peer = min(peers, key=lambda model: min(timed(peer_scores, model, before[:256], rows[:1])[0] for _ in range(2)))
 
-    def ours():
+    def ours(model):
         engine.prefixes.clear()  # so that its time includes the context
-        predictor = foredraft.Predictor(engine, fields_to_save=["log_probs"], progress=False)
+        predictor = foredraft.Predictor(model, tokenizer, fields_to_save=["log_probs"], progress=False)
         return {each["id"]: each["log_probs"] for each in predictor.predict(sequences, context_seqs={0: context})}
 
-    our_times, peer_time, wanted = [], 0.0, []
+    sides = {"an engine": engine, "a transformers model": peers[0]}
+    runs, peer_time, wanted = {name: [] for name in sides}, 0.0, []
     for turn, start in enumerate(range(0, len(rows), 4)):
-        if turn % 6 == 0:
-            seconds, found = timed(ours)
-            our_times.append(seconds)
+        for name, model in sides.items() if turn % 8 == 0 else ():
+            runs[name].append(timed(ours, model))
         seconds, scores = timed(peer_scores, peer, before, rows[start : start + 4])
         peer_time, wanted = peer_time + seconds, wanted + scores
-    gap = max((found[index] - scores).abs().max().item() for index, scores in enumerate(wanted))
-    print(
-        f"scoring {len(rows)} sequences under {len(before)} tokens: {median(our_times):.2f} s, transformers "
-        f"({peer.dtype}) {peer_time:.2f} s, {peer_time / median(our_times):.1f} times as fast; largest gap {gap:.1e}"
-    )
+    print(f"scoring {len(rows)} sequences under {len(before)} tokens: transformers ({peer.dtype}) {peer_time:.2f} s")
+    for name, results in runs.items():
+        seconds, found = median(seconds for seconds, _ in results), results[-1][1]
+        gap = max((found[index] - scores).abs().max().item() for index, scores in enumerate(wanted))
+        print(f"  Predictor on {name}: {seconds:.2f} s, {peer_time / seconds:.1f} times as fast; largest gap {gap:.1e}")
 
 
 def chat(engine, text, args):

@@ -17,7 +17,7 @@ from foredraft.api.predictor.scorer import Scorer
 from foredraft.engine.errors import InputError, UnsupportedModelError
 
 
-def make_scorer(model: Any, tokenizer: Any, backend: str, autocast: bool) -> tuple[Scorer, nn.Module | None]:
+def make_scorer(model: Any, tokenizer: Any, backend: str | None, autocast: bool) -> tuple[Scorer, nn.Module | None]:
     """The scorer, and the torch module that it runs, if there is one."""
     if isinstance(model, BlockCausalAdapter):
         return AdapterScorer(model), model.model.eval()
@@ -25,13 +25,16 @@ def make_scorer(model: Any, tokenizer: Any, backend: str, autocast: bool) -> tup
     if is_encoder_decoder(model):
         raise UnsupportedModelError("an encoder-decoder model can't score sequences; give a causal or a masked one")
     if isinstance(model, Engine):
-        if backend not in ("auto", model.backend.name):
+        if backend not in (None, "auto", model.backend.name):
             raise InputError(f"the engine runs on {model.backend.name}, not {backend}; pass backend= to load")
         if autocast and model.backend.name != "transformers":
             raise InputError(f'the {model.backend.name} backend has no autocast; load with backend="transformers"')
         if module is not None and is_masked(module.config):
             raise UnsupportedModelError("the engine's model is bidirectional; pass it as a transformers masked model")
-        return CausalScorer(model, model.tokenizer if tokenizer is None else tokenizer, backend), module
+        return CausalScorer(model, model.tokenizer if tokenizer is None else tokenizer, "auto"), module
+    # Scoring is bound by arithmetic, where packing a copy of the weights gains little, and a
+    # model's own forward pass stays closest to what its owner would compute.
+    backend = backend or "transformers"
     if not hasattr(model, "get_output_embeddings"):
         raise InputError(f"model must be a transformers model, an engine or a BlockCausalAdapter, not a {name}")
     if tokenizer is None:

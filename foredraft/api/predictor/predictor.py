@@ -41,7 +41,7 @@ class Predictor:
         keep_predictions_in_gpu: bool = False,
         *,
         autocast: bool = False,
-        backend: str = "auto",
+        backend: str | None = None,
         progress: bool = True,
     ) -> None:
         require_count("max_batch_tokens", max_batch_tokens, 1)

@@ -71,7 +71,9 @@ def naive_blocks(adapter, _, context, sequence):
 
 
 @torch.no_grad()
-def assert_equals_naive(naive, model, tokenizer, sequences, contexts, budgets=(1, 70, 65536), **options):
+def assert_equals_naive(
+    naive, model, tokenizer, sequences, contexts, budgets=(1, 70, 65536), bare_atol=1e-4, **options
+):
     for named in (contexts, None):
         wanted = {
             (index, name): naive(model, tokenizer, context, sequence)
@@ -84,10 +86,10 @@ def assert_equals_naive(naive, model, tokenizer, sequences, contexts, budgets=(1
             found = list(predictor.predict([sequences[index] for index in order], order, named))
             assert len(found) == len(wanted)
             found = {(each.pop("id"), each.pop("context_id")): each for each in found}
-            torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+            torch.testing.assert_close(found, wanted, atol=1e-4 if named else bare_atol, rtol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"backend": "transformers"}])
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"backend": "auto"}])
 def test_a_causal_model_equals_single_passes(options):
     sequences = [*proteins(40), "a,b</s>", "x" * 300]  # more forks than are held at once, and more rows than a pass
     contexts = {"short": "A", "long": "MKT," * 20, "none": ""}
@@ -121,7 +123,8 @@ def test_real_models_equal_single_passes():
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     tokenizer, contexts = transformers.AutoTokenizer.from_pretrained(REAL_MODEL), {"q": "The capital of France is"}
     sequences = [" Paris", " not Lyon, I think", " a large city"]
-    assert_equals_naive(naive_causal, model, tokenizer, sequences, contexts, budgets=(1, 65536))
+    # With no context, the first tokens' activations are huge, and torch's rounding moves with the number of rows.
+    assert_equals_naive(naive_causal, model, tokenizer, sequences, contexts, budgets=(1, 65536), bare_atol=3e-4)
     name = "facebook/esm2_t6_8M_UR50D"
     model, tokenizer = (
         transformers.AutoModelForMaskedLM.from_pretrained(name),
@@ -157,6 +160,14 @@ def test_an_engine_shares_its_prefix_cache_with_scoring_and_no_bit_changes(tiny_
     )
     list(predictor.predict(["word"], context_seqs={0: "Z" * 40}))
     assert engine.generate("Z" * 41, raw=True, max_new_tokens=1).counters.prefix_hits == 40
+
+
+def test_on_the_native_backend_the_batch_changes_no_bit(tiny_folder):
+    engine, inputs = foredraft.load(tiny_folder), [("context", protein) for protein in proteins(40)]
+    if engine.backend.name != "native":
+        pytest.skip("the native backend is not built")
+    alone, together = (Predictor(engine, None, budget).predict_batch(inputs) for budget in (1, 65536))
+    torch.testing.assert_close(alone, together, atol=0, rtol=0)
 
 
 def test_scoring_is_lazy_survives_eviction_and_frees_what_it_opened(tiny_folder):
