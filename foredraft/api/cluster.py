@@ -20,7 +20,7 @@ Outcome = TypeVar("Outcome")
 RETRIES = 3
 """How often Ray runs an item again after its worker died."""
 LOOK_AHEAD = 16
-"""Items a worker that may be started while an earlier one is unfinished."""
+"""How far each worker may run ahead of the oldest unfinished item, which bounds the outcomes held back."""
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 256 << 20  # items and results are small; Ray's default is 30% of the memory
@@ -161,7 +161,7 @@ class _Worker:
 def _in_order(ray: Any, actors: list[Any], items: Iterator[Any]) -> Iterator[Any]:
     """Only a worker that has answered gets an item, so one that Ray can't place yet holds nothing up."""
     busy = {actor.start.remote(): actor for actor in actors}
-    starting, idle, order = set(busy), [], deque[Any]()
+    starting, idle, order = set(busy), list[Any](), deque[Any]()
     item = next(items, _END)
     while item is not _END or order:
         if order and order[0] not in busy:

@@ -101,7 +101,8 @@ class Job:
         from foredraft.api.cluster import worker_threads
         from foredraft.api.engine import load
 
-        engine = load(**self.loading | {"threads": worker_threads()})
+        loading: dict[str, Any] = self.loading | {"threads": worker_threads()}
+        engine = load(**loading)
         return lambda batch: list(self.answers(engine, batch))
 
     @contextmanager

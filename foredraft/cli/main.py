@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NoReturn
 
 from foredraft import __version__
@@ -32,8 +31,6 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"foredraft {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in COMMANDS:
-        if not find_spec(f"foredraft.cli.{name}"):
-            continue
         module = import_module(f"foredraft.cli.{name}")
         summary = (module.__doc__ or "").strip().partition("\n")[0]
         command = commands.add_parser(

@@ -69,7 +69,8 @@ def stream_answer(
     engine: Engine, request: TextRequest, palette: Palette | None = None, cancelled: Callable[[], bool] = bool
 ) -> Result:
     """Run a request, writing its text to standard output, until it ends or `cancelled()`."""
-    loop, render, last = engine.loop(), printable, "\n"
+    loop, last = engine.loop(), "\n"
+    render: Callable[[str], str] = printable
     if palette:
         painter = Painter(request, engine.drafter.name, palette)
         loop.register_pass_hook(painter.observe)
