@@ -55,6 +55,7 @@ def allowed_tokens(model, **options):
 def stop_strings(model, **options):
     kwargs, tokenizer = inputs(model, (5, 8)), byte_tokenizer()
     kwargs["suppress_tokens"] = [0, 1, 2, *range(97, zoo.VOCAB)]  # leaves printable ASCII
+    kwargs["no_repeat_ngram_size"] = 2  # so that the stop string comes no sooner
     stop = tokenizer.decode(answers(model, kwargs)[0, 7:9])
     same(model, **options, **kwargs, stop_strings=[stop], tokenizer=tokenizer)
 
