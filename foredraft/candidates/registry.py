@@ -11,7 +11,6 @@ from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -120,8 +119,6 @@ def _parameter_names(factory: Callable[..., Any]) -> list[str]:
 def _factory(name: str) -> Any:
     if name == "none":
         return NoDrafter
-    if name == "auto" and find_spec("foredraft.candidates.auto") is None:
-        name = "lookup"
     if name in _BUILT_IN:
         return _built_in(_BUILT_IN[name])
     if name.startswith("model:") and (model := name.removeprefix("model:").strip()):

@@ -43,10 +43,10 @@ class Turn:
     question_id: Any
     category: str
     task: str
-    group: int
-    """Turns that were timed together share it: those of a question, or of a batch."""
     question: int
     """The question's place in the run; ids may repeat."""
+    group: int
+    """Turns that were timed together share it: those of a question, or of a batch."""
     prompt: str
     answers: dict[str, Answer]
     finished_at: float = 0.0

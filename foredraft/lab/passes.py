@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import cycle, islice
-from statistics import median
 from time import perf_counter
 
 from foredraft.engine.backend import Backend, Cache, Feed
@@ -45,7 +44,7 @@ def measure_cost(backend: Backend, sample: Request, most_nodes: int) -> list[tup
                 backend.crop(cache, length)
     finally:
         backend.close(cache)
-    return [(rows, median(seconds)) for rows, seconds in times.items()]
+    return [(rows, min(seconds)) for rows, seconds in times.items()]  # noise only ever adds time
 
 
 def cost_at(curve: Sequence[tuple[int, float]], rows: int) -> float:

@@ -71,7 +71,8 @@ class _Player:
         drafter = OnTrace(next(self.drafters), self.backend)
         loop = Loop(self.backend, drafter, self.budget, selector=TraceSelector(trace))
         [answer] = record_answers(loop, [request])
-        answer.prefill_time, answer.decode_time = trace.prefill_time, answer.verify_time + answer.draft_time
+        answer.prefill_time += trace.prefill_time  # to the drafter's own
+        answer.decode_time = answer.verify_time + answer.draft_time
         return answer
 
     def doubts(self) -> list[str]:

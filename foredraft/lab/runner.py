@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import time
-from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
@@ -14,16 +13,14 @@ from foredraft.engine.backend import Cache
 from foredraft.engine.budget import make_budget
 from foredraft.engine.errors import InputError
 from foredraft.engine.loop import Loop
-from foredraft.engine.request import Request
 from foredraft.engine.sampler import Sampling, require_count
-from foredraft.engine.step import Step
 from foredraft.engine.text import TextStream
 from foredraft.engine.verifiers import VERIFIERS
 from foredraft.lab.answers import Answer, Turn, record_answers
 from foredraft.lab.machine import describe_machine
 from foredraft.lab.passes import measure_cost, prefill
 from foredraft.lab.sides import PLAIN, Side
-from foredraft.lab.traces import Recording, Trace, likeliest
+from foredraft.lab.traces import Recording, TopTokens, Trace
 from foredraft.lab.workload import Question
 
 _WARM_UP = "One, two, three, four. One, two, three, four. One, two,"
@@ -83,6 +80,8 @@ class Runner:
         self.budgets = {side: make_budget(side.budget, self.backend) for side in settings.sides}
         for side in settings.sides:  # first calls are slow, and shouldn't count against anyone
             record_answers(self._loop(side), [self._sample_request()])
+            if side.budget is not None:  # its figures must equal a replay's, so it forgets even that
+                self.drafters[side] = side.drafters(self.engine.target, warm=settings.warm)
 
     def profile(self) -> dict[str, Any]:
         """The machine and the target, with its cost curve."""
@@ -97,6 +96,7 @@ class Runner:
             sorted(backend.undraftable),
             {each.name: getattr(self.options, each.name) for each in fields(Sampling)},
             measure_cost(backend, self._sample_request(), most_nodes),
+            getattr(backend, "weight_bytes", 0),
         )
         return {"machine": describe_machine(self.settings.model), "recording": asdict(recording)}
 
@@ -129,49 +129,46 @@ class Runner:
         return True
 
     def _ask_turn(self, going: list[_Asked], number: int, turn: int, row: dict[str, Any]) -> None:
-        sides = self.settings.sides
+        sides, tops = self.settings.sides, TopTokens(self.backend.vocab_size)
         first = (number + turn) % len(sides)  # each takes its turn at going first
-        requests = {side: [self._request(asked) for asked in going] for side in sides}
-        tops: dict[Request, list[tuple[list[int], list[float]]]] = defaultdict(list)
-        answers: dict[Side, list[Answer]] = {}
+        requests = {side: [self._request(asked) for asked in going] for side in sides[first:] + sides[:first]}
+        answers = self._time(requests, tops)
+        for index, asked in enumerate(going):
+            question, request, plain = asked.question, requests[PLAIN][index], answers[PLAIN][index]
+            about = (question.id, question.category, question.task, asked.place)
+            labelled = {side.label: answers[side][index] for side in sides}
+            row["turns"].append(Turn(*about, number, asked.history[-1]["content"], labelled, time.time()).to_json())
+            top_tokens, top_logprobs = tops.of(request)
+            trace = Trace(
+                *about,
+                prompt=request.tokens[: request.prompt_size],
+                hints=[list(hint) for hint in request.hints],
+                max_new_tokens=request.max_new_tokens,
+                end_tokens=sorted(request.end_tokens),
+                tokens=plain.tokens,
+                top_tokens=top_tokens,
+                top_logprobs=top_logprobs,
+                prefill_time=plain.prefill_time,
+            )
+            row["traces"].append(vars(trace))
+            asked.history.append({"role": "assistant", "content": plain.text})
 
-        def note_tops(step: Step) -> None:
-            for entry in step.verified:
-                tops[entry.request].append(likeliest(entry.logits[0]))
-
+    def _time(self, requests: dict[Side, list[TextRequest]], tops: TopTokens) -> dict[Side, list[Answer]]:
+        answers = {}
         with ExitStack() as stack:
             gc.freeze()  # or a sweep of all the results so far could fall inside one side's time
             stack.callback(gc.unfreeze)
             caches, seconds = self._shared_prefill(requests[PLAIN], stack)
-            for side in sides[first:] + sides[:first]:
-                for request, cache in zip(requests[side], caches, strict=False):
-                    request.cache = self.backend.fork(cache, cache.length)
+            for side, batch in requests.items():
                 loop = self._loop(side)
                 if side == PLAIN:
-                    loop.register_pass_hook(note_tops)
-                answers[side] = record_answers(loop, requests[side], seconds)
-        for index, asked in enumerate(going):
-            question, plain = asked.question, requests[PLAIN][index]
-            for side in sides:
-                self._add_text(answers[side][index], requests[side][index])
-            about = (question.id, question.category, question.task)
-            labelled = {side.label: answers[side][index] for side in sides}
-            prompt = str(asked.history[-1]["content"])
-            row["turns"].append(Turn(*about, number, asked.place, prompt, labelled, time.time()).to_json())
-            trace = Trace(
-                *about,
-                asked.place,
-                prompt=plain.tokens[: plain.prompt_size],
-                hints=[list(hint) for hint in plain.hints],
-                max_new_tokens=plain.max_new_tokens,
-                end_tokens=sorted(plain.end_tokens),
-                tokens=plain.new_tokens,
-                top_tokens=[tokens for tokens, _ in tops[plain]],
-                top_logprobs=[logprobs for _, logprobs in tops[plain]],
-                prefill_time=labelled[PLAIN.label].prefill_time,
-            )
-            row["traces"].append(vars(trace))
-            asked.history.append({"role": "assistant", "content": labelled[PLAIN.label].text})
+                    loop.register_pass_hook(tops)
+                for request, cache in zip(batch, caches, strict=False):
+                    request.cache = self.backend.fork(cache, cache.length)
+                answers[side] = record_answers(loop, batch, seconds)
+                for answer, request in zip(answers[side], batch, strict=True):
+                    self._add_text(answer, request)
+        return answers
 
     def _shared_prefill(self, requests: list[TextRequest], stack: ExitStack) -> tuple[list[Cache], float]:
         """Caches of all but each prompt's last token, which every side feeds for itself."""

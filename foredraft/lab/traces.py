@@ -6,21 +6,26 @@ A trace file is JSON Lines: a `Recording`, then a `Trace` on each line.
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from foredraft.engine.backend import Drafting
 from foredraft.engine.errors import InputError
+from foredraft.engine.request import Request
 from foredraft.engine.sampler import Sampling
+from foredraft.engine.step import Step
 from foredraft.files.writing import atomic_write
 
 FORMAT, VERSION = "foredraft-traces", 1
 FILE_NAME = "traces.jsonl"
 TOP = 8
+
+_HELD_ROWS = 64
 
 
 @dataclass
@@ -36,6 +41,8 @@ class Recording:
     undraftable: list[int]
     sampling: dict[str, Any]
     cost_curve: list[tuple[int, float]]
+    weight_bytes: int = 0
+    """Where the backend says. `auto` decides by it whether to copy the target."""
 
 
 @dataclass
@@ -55,10 +62,37 @@ class Trace:
     prefill_time: float
 
 
-def likeliest(logits: Tensor) -> tuple[list[int], list[float]]:
-    """The top tokens of a row of logits, and their log-probabilities."""
-    top = logits.log_softmax(-1).clamp(min=-1e4).topk(min(TOP, len(logits)))  # JSON has no -inf
-    return top.indices.tolist(), [round(value, 3) for value in top.values.tolist()]
+class TopTokens:
+    """A pass hook for plain decoding, which notes the target's likeliest tokens at each position.
+
+    It only copies a step's logits, and ranks many rows at a time. Ranking after every step would
+    cool the processor's caches for the baseline alone, and so flatter the drafters.
+    """
+
+    def __init__(self, vocab_size: int) -> None:
+        self._rows = torch.empty(_HELD_ROWS, vocab_size)
+        self._owners: list[Request] = []
+        self._tops: dict[Request, tuple[list[list[int]], list[list[float]]]] = defaultdict(lambda: ([], []))
+
+    def __call__(self, step: Step) -> None:
+        for entry in step.verified:
+            self._rows[len(self._owners)] = entry.logits[0]
+            self._owners.append(entry.request)
+            if len(self._owners) == _HELD_ROWS:
+                self._rank()
+
+    def of(self, request: Request) -> tuple[list[list[int]], list[list[float]]]:
+        """The top tokens at each position of its answer, and their log-probabilities."""
+        self._rank()
+        return self._tops[request]
+
+    def _rank(self) -> None:
+        logprobs = self._rows[: len(self._owners)].log_softmax(-1).clamp_(min=-1e4)  # JSON has no -inf
+        top = logprobs.topk(min(TOP, logprobs.shape[1]))
+        for request, tokens, values in zip(self._owners, top.indices.tolist(), top.values.tolist(), strict=True):
+            self._tops[request][0].append(tokens)
+            self._tops[request][1].append([round(value, 3) for value in values])
+        self._owners.clear()
 
 
 def write_traces(path: Path, recording: Recording, traces: Iterable[Trace]) -> None:
@@ -100,8 +134,8 @@ def _recording(row: Any) -> Recording:
     recording.cost_curve = sorted({int(rows): float(seconds) for rows, seconds in recording.cost_curve}.items())
     if not recording.cost_curve or not all(seconds > 0 for _, seconds in recording.cost_curve):
         raise ValueError("the cost curve needs at least one point, and times above 0")
-    if not type(recording.vocab_size) is type(recording.context_limit) is int:
-        raise ValueError("vocab_size and context_limit must be whole numbers")
+    if not type(recording.vocab_size) is type(recording.context_limit) is type(recording.weight_bytes) is int:
+        raise ValueError("vocab_size, context_limit and weight_bytes must be whole numbers")
     recording.undraftable = [int(token) for token in recording.undraftable]
     Sampling(**recording.sampling)
     return recording

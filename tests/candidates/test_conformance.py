@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from foredraft import CandidateGenerator, Tree, load
@@ -9,6 +11,11 @@ from tests.support import GarbageDrafter
 def test_a_good_drafter_passes_on_the_toy_and_on_a_model(tiny_folder):
     assert check_drafter("lookup").tokens_per_step > 4
     assert check_drafter(GarbageDrafter(), load(tiny_folder, draft="none").target).drafted > 0
+
+
+@pytest.mark.parametrize("spec", ["suffix", "recycle", "auto"])
+def test_the_built_in_drafters_pass(spec):
+    assert check_drafter(spec).steps > 0
 
 
 class BadTree(CandidateGenerator):
@@ -42,7 +49,7 @@ class Gossips(CandidateGenerator):
         self.next = {}
 
     def draft(self, tokens, budget):
-        self.next.update(zip(zip(tokens, tokens[1:], strict=False), tokens[2:], strict=False))
+        self.next.update(zip(pairwise(tokens), tokens[2:], strict=False))
         size = len(tokens)
         while tuple(tokens[-2:]) in self.next and len(tokens) < size + budget:
             tokens.append(self.next[tuple(tokens[-2:])])

@@ -1,12 +1,14 @@
 """The research verifiers keep the target's distribution, by a chi-square test that biased ones fail."""
 
+from collections import Counter
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
 
-from foredraft import CandidateGenerator, DrafterError, InputError, ModelError, Tree
+from foredraft import CandidateGenerator, DrafterError, InputError, ModelError, Target, Tree
+from foredraft.candidates.model import ModelDrafter
 from foredraft.engine.backend import Backend, Cache, Output
 from foredraft.engine.budget import FixedBudget, MeasuredBudget
 from foredraft.engine.loop import Loop
@@ -43,7 +45,10 @@ class Markov(Backend):
     def cache_bytes(self, cache):
         return 0, 0
 
-    crop = fork = close = lambda *_: None
+    def crop(self, cache, length):
+        cache.length = length
+
+    fork = close = lambda *_: None
 
 
 class Draws(CandidateGenerator):
@@ -75,18 +80,26 @@ def run(verifier, drafter=None, budget=None, samples=SAMPLES, backend=None, new_
 
 
 def p_value(answers, table=P):
-    """Pearson's test of whole answers against the chain's law; rare answers are pooled into one cell."""
-    size, counts = len(answers[0]), {}
-    for answer in answers:
-        counts[tuple(answer)] = counts.get(tuple(answer), 0) + 1
-    cells = {}
-    for answer in product(range(3), repeat=size):
-        expected = len(answers) * float(table[[0, *answer[:-1]], list(answer)].prod())
-        assert expected > 0 or answer not in counts
-        cell = cells.setdefault(answer if expected >= 5 else None, [0, 0])
-        cell[0], cell[1] = cell[0] + counts.get(answer, 0), cell[1] + expected
-    terms = [(seen - expected) ** 2 / expected for seen, expected in cells.values() if expected]
-    return float(torch.special.gammaincc(torch.tensor((len(terms) - 1) / 2), torch.tensor(sum(terms) / 2)))
+    """The lesser of two of Pearson's tests, doubled. That of pairs is the keener; that of whole
+    answers also sees a bias that depends on earlier tokens."""
+    pairs = torch.zeros(3, 3)
+    for (before, after), count in Counter(pair for answer in answers for pair in pairwise([0, *answer])).items():
+        pairs[before, after] = count
+    expected = pairs.sum(1, keepdim=True) * table
+    assert not pairs[table == 0].any()
+    by_pairs = chi_square(pairs[table > 0], expected[table > 0], constraints=3)
+
+    counts, every = Counter(map(tuple, answers)), list(product(range(3), repeat=NEW_TOKENS))
+    seen = torch.tensor([float(counts[answer]) for answer in every])
+    expected = len(answers) * torch.stack([table[[0, *answer[:-1]], list(answer)].prod() for answer in every])
+    rare = expected < 5
+    pooled = (torch.cat([cells[~rare], cells[rare].sum()[None]]) for cells in (seen, expected))
+    return 2 * min(by_pairs, chi_square(*pooled, constraints=1))
+
+
+def chi_square(seen, expected, constraints):
+    statistic = ((seen - expected) ** 2 / expected).sum()
+    return float(torch.special.gammaincc(torch.tensor((len(seen) - constraints) / 2), statistic / 2))
 
 
 @BOTH
@@ -109,6 +122,14 @@ def test_sampling_settings_shape_the_distribution(verifier):
     assert p_value(answers, table / table.sum(1, keepdim=True)) > SIGNIFICANCE
 
 
+def test_a_draft_models_independent_chains_keep_the_distribution():
+    drafter = ModelDrafter(Target(Markov(Q)), independent=True)
+    drafter.bind(Target(Markov()))
+    answers, counters = run(BlockVerifier, drafter)
+    assert p_value(answers) > SIGNIFICANCE
+    assert counters.accepted > SAMPLES
+
+
 class RedrawsFromTarget(RejectionVerifier):
     def judge(self, tokens, p, q, coins):
         count, weights = super().judge(tokens, p, q, coins)
@@ -117,7 +138,7 @@ class RedrawsFromTarget(RejectionVerifier):
 
 class Lenient(BlockVerifier):
     def judge(self, tokens, p, q, coins):
-        return super().judge(tokens, p, q, [0.8 * coin for coin in coins])
+        return super().judge(tokens, p, q, [0.7 * coin for coin in coins])
 
 
 class IgnoresPrunedTokens(RejectionVerifier):

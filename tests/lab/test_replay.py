@@ -14,7 +14,7 @@ BIGRAM = f"{Path(__file__).parents[2]}/examples/bigram_drafter.py:Bigram"
 
 @pytest.mark.parametrize("flags", [[], ["--temperature", "0.2", "--seed", "3"], ["--stop", "e", "--stop", "a"]])
 def test_replay_equals_the_live_run_without_the_model(lab, flags, monkeypatch):
-    sides = ("--draft", "lookup", BIGRAM, "--sweep", "budget=2,8")
+    sides = ("--draft", "lookup", "suffix", f"lookup+{BIGRAM}", "--sweep", "budget=2,8")
     live = lab.bench(*sides, "--max-new-tokens", "48", *flags)
     monkeypatch.delattr("foredraft.api.checkpoint.Checkpoint.find")
     played = lab.replay(*sides)
@@ -24,7 +24,7 @@ def test_replay_equals_the_live_run_without_the_model(lab, flags, monkeypatch):
 
 
 def test_traces_hold_the_targets_top_log_probabilities(lab):
-    lab.bench("--draft", "none", "--temperature", "2")
+    lab.bench("--draft", "none", "--temperature", "2", "--batch-size", "4")
     trace = read_traces(lab.out)[1][1]
     with torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(lab.model)
@@ -56,6 +56,15 @@ def test_a_drafter_that_runs_the_target_is_refused(lab, capsys):
     spec = lab.plugin("class Mine(CandidateGenerator):\n def bind(self, target): target.backend.low_bit_copy('int4')")
     assert main(["replay", str(lab.out), "--draft", spec]) == 2
     assert "score it with foredraft bench" in capsys.readouterr().err
+    assert main(["replay", str(lab.out), "--draft", "self"]) == 2
+    assert "score it with foredraft bench" in capsys.readouterr().err
+
+
+def test_auto_says_when_it_goes_without_its_copy_of_the_target(lab):
+    lab.bench("--draft", "none", "--limit", "1")
+    header, *traces = lab.lines("traces.jsonl")
+    (lab.out / "traces.jsonl").write_text("\n".join(map(json.dumps, [header | {"weight_bytes": 1 << 30}, *traces])))
+    assert "weights" in " ".join(lab.replay("--draft", "auto")["sides"][1]["rough"])
 
 
 def test_speed_and_the_default_budget_follow_the_recorded_curve(lab):
@@ -95,3 +104,12 @@ def test_a_damaged_file_is_refused_with_its_line(lab, capsys):
         (lab.out / "traces.jsonl").write_text("\n".join(map(json.dumps, rows)))
         assert main(["replay", str(lab.out)]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [[], ["--warm"]])
+def test_what_replay_calls_exact_is_so_for_every_built_in_drafter(lab, flags):
+    sides = ("--draft", "suffix", f"model:{lab.model}[dtype=int4]", "recycle", "auto", "--budget", "6", *flags)
+    live, played = lab.bench(*sides, "--temperature", "0.3"), lab.replay(*sides)
+    assert [bool(side["rough"]) for side in played["sides"]] == [False, False, False, True, True]
+    exact = 3 * 3  # sides, each with two tasks and overall
+    assert lab.counts(played)[:exact] == lab.counts(live)[:exact]

@@ -73,11 +73,12 @@ function showSpeedups() {
   const rows = data.summary.filter((row) => row.side !== overall[0].side && row.decode_speedup !== null);
   if (!rows.length) return;
   const tasks = [...new Set(data.summary.map((row) => row.task))];
-  const marks = ticks(rows.reduce((most, row) => Math.max(most, row.decode_speedup, row.decode_speedup_high), 1));
+  // The scale follows the bars: an interval from two questions would dwarf them, so it is cut at the edge.
+  const marks = ticks(1.15 * rows.reduce((most, row) => Math.max(most, row.decode_speedup), 1));
   const [bar, gap, left, width] = [16, 14, 170, 1100];
   const band = drafters.length * bar + gap;
   const height = tasks.length * band;
-  const x = (value) => left + (value / marks.at(-1)) * (width - left - 60);
+  const x = (value) => left + Math.min(value / marks.at(-1), 1) * (width - left - 60);
   const upright = (value, stroke) => svg("line", { x1: x(value), x2: x(value), y1: 0, y2: height, stroke });
   const grid = marks.flatMap((mark) => [upright(mark, "#8883"), svg("text", { x: x(mark), y: height + 14, "text-anchor": "middle" }, `${mark}×`)]);
   const labels = tasks.map((task, index) =>
