@@ -75,7 +75,6 @@ class Batch:
     def drop(self, job: Job) -> None:
         """End whatever is left of a job."""
         for request in [choice.request for choice in job.choices if choice.request in self._owners]:
-            self._loop.cancel(request)
             request.finish_reason = request.finish_reason or "cancelled"
             self._forget(request)
 
@@ -128,19 +127,19 @@ class Batch:
         return sum(self._room.taken_by(each, ahead=True) for each in (request, *self._running)) <= self._room.limit
 
     def _requeue(self, request: Request) -> None:
-        reason = request.finish_reason
         self._loop.cancel(request)
-        request.finish_reason = reason
+        request.finish_reason = None
         self._running.remove(request)
         self._queue.appendleft(request)
         self._metrics.evictions.inc()
 
     def _isolate(self, error: Exception) -> None:
         """A pass failed. To find whose fault it was, run each of its sequences again alone."""
-        if len(self._running) == 1:
-            return self._running[0].fail(error)
-        log.warning("a pass of %d sequences failed (%s); running them one by one", len(self._running), error)
-        for request in self._running[::-1]:
+        suspects = [request for request in self._running if not request.finish_reason]
+        if len(self._running) == 1 and suspects:
+            return suspects[0].fail(error)
+        log.warning("a pass of %d sequences failed (%r); running them one by one", len(self._running), error)
+        for request in reversed(suspects):
             self._owners[request][1].alone = True
             self._requeue(request)
 
@@ -171,6 +170,7 @@ class Batch:
             self._forget(request)
 
     def _forget(self, request: Request) -> None:
+        self._loop.cancel(request)
         (self._running if request in self._running else self._queue).remove(request)
         del self._owners[request]
         self._metrics.record_end(request)

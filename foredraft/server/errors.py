@@ -28,7 +28,7 @@ class ApiError(ForedraftError):
             return error
         if isinstance(error, InputError):
             return cls(400, str(error))
-        log.error("a request failed", exc_info=error)
+        log.error("a request failed: %r", error, exc_info=error)
         return cls(500, str(error) if isinstance(error, ForedraftError) else "the request failed; see the server's log")
 
     def body(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from foredraft.server.logprobs import LogprobRecorder
 from foredraft.server.processors import LogitBias, Penalties
 from foredraft.server.protocol import ChatBody, CompletionBody, Generation, text_of
 from foredraft.server.room import Room
-from foredraft.server.settings import MAX_CHOICES, Settings
+from foredraft.server.settings import MAX_CHOICES, MAX_LOGPROBS, Settings
 from foredraft.server.vocabulary import Vocabulary
 
 
@@ -51,6 +51,8 @@ class Intake:
             for sample in range(body.n):
                 sampler = Sampler(options, sample, self._processors(body, grammar))
                 choices.append(self._choice(len(choices), first, sampler, body))
+        if body.alternatives is not None:
+            self._prepare_logprobs(choices, body.alternatives)
         echo = isinstance(body, CompletionBody) and body.echo
         echoes = [each if isinstance(each, str) else self.engine.decode(each) for each in prompts] if echo else []
         return Job(choices, body.stream, prediction, echoes, arrived)
@@ -79,20 +81,25 @@ class Intake:
         recorder = None if body.alternatives is None else LogprobRecorder(self._vocabulary, body.alternatives, text)
         return Choice(index, replace(first, sampler=sampler, text=text, stop_rules=()), recorder)
 
+    def _prepare_logprobs(self, choices: list[Choice], alternatives: int) -> None:
+        count = (1 + alternatives) * sum(choice.request.max_new_tokens for choice in choices)
+        if count > MAX_LOGPROBS:
+            message = f"the answer may have {count} logprobs, past the limit of {MAX_LOGPROBS}; lower max_tokens or n"
+            raise ApiError(400, message, param="logprobs")
+        self._vocabulary.bytes_of(0)  # build its table here, where no other request waits
+
     def _prediction(self, body: Generation) -> list[int]:
         text = text_of(body.prediction.content, "") if body.prediction else ""
         if not text:
             return []
         with _blaming("prediction"):
-            tokens = encode(text, self.engine.tokenizer, raw=True)[0]
+            tokens = encode(text, self.engine.tokenizer, raw=True, limit=self.context)[0]
             if len(tokens) > self.context:
                 raise InputError(f"the prediction has {len(tokens)} tokens, past the context of {self.context}")
         special = set(self.engine.tokenizer.all_special_ids)
         return [token for token in tokens if token not in special]
 
     def _grammar(self, body: Generation) -> Grammar | None:
-        if body.alternatives is not None:
-            self._vocabulary.bytes_of(0)  # build its table here, where no other request waits
         schema = body.response_format.definition if body.response_format else None
         if schema is None:
             return None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import gc
 import signal
 import socket
 import threading
@@ -48,7 +50,10 @@ def start(load: Callable[[], Engine], settings: Settings) -> Service:
             started.set_exception(error)
 
     threading.Thread(target=build, daemon=True).start()
-    return started.result()
+    service = started.result()
+    gc.freeze()  # or each full collection would walk all of torch and transformers, in the middle of a step
+    atexit.register(gc.unfreeze)  # extensions report what is still frozen at exit as leaked
+    return service
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -148,7 +148,7 @@ class ChatBody(Generation):
         "store": [False],
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=settings.MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=settings.MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False

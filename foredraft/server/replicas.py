@@ -19,6 +19,7 @@ APPLICATION = "foredraft"
 
 class Replica:
     def __init__(self, load_options: Mapping[str, Any], settings: Settings) -> None:
+        _listen_on_node_address()
         options = {**load_options, "threads": load_options.get("threads") or worker_threads()}
         self._service = start(lambda: load(**options), settings)
 
@@ -28,6 +29,18 @@ class Replica:
     def check_health(self) -> None:
         if not self._service.worker.alive:
             raise ModelError("the worker has stopped")  # Ray then replaces the replica
+
+
+def _listen_on_node_address() -> None:
+    """Once a replica is built, Ray opens a gRPC port for it on every interface, with no key and no
+    setting. Peers call it at the node's address, which on a local cluster is loopback: bind just that."""
+    import ray
+    from ray.serve._private import replica
+
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        host = ray.util.get_node_ip_address()
+        own = f"[{host}]" if ":" in host else host
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", own))
 
 
 def application(

@@ -9,8 +9,13 @@ from tests.server.harness import NO_END, PATIENCE, command
 
 def test_sigterm_lets_a_stream_finish(tiny_folder, tmp_path):
     with command(tiny_folder, tmp_path / "log", "--max-batch", "1") as server:
-        stream = server.openai.completions.create(
-            model=tiny_folder, prompt="a", max_tokens=300, n=3, logit_bias=NO_END, stream=True
+        stream = server.openai.chat.completions.create(
+            model=tiny_folder,
+            messages=[{"role": "user", "content": "a"}],
+            max_tokens=300,
+            n=3,
+            logit_bias=NO_END,
+            stream=True,
         )
         next(stream)
         server.process.send_signal(signal.SIGTERM)

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 import foredraft
@@ -16,6 +18,11 @@ def server(tiny_folder, tmp_path_factory):
 def plain(tiny_folder):
     """The oracle: plain decoding, one request at a time."""
     return foredraft.load(tiny_folder, draft="none", prefix_cache=0, threads=1)
+
+
+@pytest.fixture(autouse=True)
+def legacy_endpoint():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # the client's view of /v1/completions
 
 
 @pytest.fixture

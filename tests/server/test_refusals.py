@@ -125,3 +125,10 @@ def test_a_body_that_is_too_large_or_late_is_refused_unread(load):
         assert status_after_headers(100) == 408
         error_of(server.http.post("/v1/completions", content=iter([b" " * 60] * 2), headers=JSON), 413)
         assert server.http.post("/v1/completions", content=json.dumps(TEXT).ljust(100), headers=JSON).status_code == 200
+
+
+def test_a_response_may_hold_only_so_many_logprobs(load, monkeypatch):
+    monkeypatch.setattr("foredraft.server.intake.MAX_LOGPROBS", 12)
+    with serving(load()) as server:
+        assert server.post(**TEXT, n=2, logprobs=2).status_code == 200
+        assert error_of(server.post(**TEXT, n=2, logprobs=3), 400)["param"] == "logprobs"

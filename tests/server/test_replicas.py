@@ -1,5 +1,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -12,10 +13,23 @@ def replicas_of(server):
     return [child for child in children if child.status() != "zombie" and "ServeReplica" in " ".join(child.cmdline())]
 
 
+def beyond_loopback(server):
+    """The sockets of the command and its children that listen on, or reach, any other address."""
+    command, found = psutil.Process(server.process.pid), []
+    for process in (command, *command.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            ends = [end for each in process.net_connections() for end in (each.laddr, each.raddr) if end]
+            found += [
+                (process.name(), end) for end in ends if end.ip.removeprefix("::ffff:") not in ("127.0.0.1", "::1")
+            ]
+    return found
+
+
 @pytest.mark.slow
 def test_two_replicas_answer_as_one_engine_and_outlive_a_kill(tiny_folder, tmp_path, plain):
     expected = [plain.generate("abc", raw=True, max_new_tokens=16, temperature=1, seed=seed) for seed in range(8)]
     with command(tiny_folder, tmp_path / "log", "--ray", "--workers", "2", "--name", "tiny") as server:
+        assert not beyond_loopback(server)
         with ThreadPoolExecutor(8) as pool:
             answers = list(pool.map(lambda seed: server.tokens(prompt="abc", seed=seed), range(8)))
         assert answers == [result.tokens for result in expected]
@@ -29,6 +43,7 @@ def test_two_replicas_answer_as_one_engine_and_outlive_a_kill(tiny_folder, tmp_p
         assert [server.tokens(prompt="abc", seed=seed) for seed in range(8)] == answers
 
         family = psutil.Process(server.process.pid).children(recursive=True)
+        assert not beyond_loopback(server)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
         until(lambda: all(not child.is_running() or child.status() == "zombie" for child in family))
