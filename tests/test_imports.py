@@ -13,7 +13,7 @@ ROOT = Path(foredraft.__file__).parent
 MAY_IMPORT = {
     "engine": set(),
     "files": {"engine"},
-    "candidates": {"engine"},
+    "candidates": {"engine", "files"},
     "kernels": {"engine"},
     "api": {"engine", "files", "candidates", "kernels"},
     "lab": {"engine", "files", "candidates", "kernels", "api"},

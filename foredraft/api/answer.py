@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -51,6 +52,8 @@ class Stream(Iterator[str]):
         self.result: Result | None = None
         self._request = request
         self._steps = loop.run([request])
+        # If it is left open, its cache must be closed before the collector or the exit frees the backend.
+        weakref.finalize(self, loop.close)
 
     def __next__(self) -> str:
         for _ in self._steps:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,8 @@ class Engine:
         self.selector = VERIFIERS[verifier](self.budget) if verifier else None
         self.drafter = make_drafter(draft, target)
         self.prefixes = PrefixCache(self.backend, prefix_cache) if prefix_cache else None
+        self.decode = partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Token ids as text. Not a method, so that a request doesn't keep its engine alive."""
         ends = generation_config.eos_token_id
         self.end_tokens = frozenset(ends if isinstance(ends, list) else [ends, self.tokenizer.eos_token_id]) - {None}
         self._decoder_prompt = _decoder_prompt(generation_config) if encoder_decoder else None
@@ -59,8 +62,9 @@ class Engine:
     def generate(self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 1, **options: Any) -> Any:
         """The `Result` for a prompt, or a list of them for a list, `batch_size` at a time."""
         settings, batch = Options.named(options), is_batch(prompt)
+        prompts: Any = as_python(prompt) if batch else [prompt]
         requests = []
-        for place, each in enumerate(as_python(prompt) if batch else [prompt]):
+        for place, each in enumerate(prompts):
             try:
                 requests.append(self.request(each, settings))
             except InputError as error:
@@ -128,9 +132,6 @@ class Engine:
             loop.close()
         if refusal:
             raise refusal
-
-    def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _end_tokens(self, options: Options) -> frozenset[int]:
         ends = self.end_tokens if options.end_tokens is None else frozenset(map(int, options.end_tokens))

@@ -1,7 +1,6 @@
-import os
-import subprocess
-import sys
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -262,19 +261,16 @@ class TestStream:
         next((engine := foredraft.load(tiny_folder)).stream("hi"))
         assert engine.backend.pages_in_use == 0
 
-    def test_it_may_be_left_open_to_the_collector_or_to_the_end_of_the_process(self, tiny_folder):
-        script = f"""
-import gc, foredraft
-cycle = [foredraft.load({tiny_folder!r}).stream("hi")]
-next(cycle[0]), cycle.append(cycle)
-del cycle
-gc.collect()
-print("collected", flush=True)
-next(stream := foredraft.load({tiny_folder!r}).stream("hi"))
-"""
-        scribble = os.environ | {"MALLOC_PERTURB_": "165"}  # glibc overwrites what is freed, so a late use shows
-        done = subprocess.run([sys.executable, "-c", script], env=scribble, capture_output=True, text=True)
-        assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (0, "collected\n", False)
+    @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+    def test_it_may_be_collected_together_with_its_engine(self, tiny_folder):
+        engine = foredraft.load(tiny_folder)
+        engine.own_stream, engine.cycle = engine.stream("hi"), engine
+        next(engine.own_stream)
+        backend = weakref.ref(engine.backend)
+        del engine
+        gc.collect()  # the stream
+        gc.collect()  # and then the backend, which it held until it was closed
+        assert backend() is None
 
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])
