@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from foredraft.engine.errors import UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
+from foredraft.kernels.stock import stock_shape
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -45,11 +46,7 @@ class Weights:
 
     @classmethod
     def borrow(cls, model: Any) -> Weights:
-        shape = LlamaShape.from_config(model.config)
-        _check_modules(model, shape.family)
-        body = model.model
-        if len(body.layers) != shape.layers:
-            raise UnsupportedModelError(f"it has {len(body.layers)} layers, and its config {shape.layers}")
+        shape, body = stock_shape(model), model.model
         layers = [_layer(model, shape, index) for index in range(shape.layers)]
         # The model's own frequencies, not the config's: `model.half()` rounds them.
         embedding, norm, inv_freq = body.embed_tokens.weight, body.norm.weight, body.rotary_emb.inv_freq
@@ -77,30 +74,7 @@ def _layer(model: Any, shape: LlamaShape, index: int) -> Layer:
 
 
 def _linear(module: Any) -> Linear:
-    if type(module) is not nn.Linear:
-        raise UnsupportedModelError(f"it has a {type(module).__name__} in place of a linear layer")
     return Linear(module.weight.detach(), None if module.bias is None else module.bias.detach())
-
-
-def _check_modules(model: Any, family: str) -> None:
-    """Our forward pass runs none of the model's code, so that code must be the stock one."""
-    homes = (f"transformers.models.{family}.modeling_{family}", "transformers.activations")
-    if not type(model).__name__.endswith("ForCausalLM"):
-        raise UnsupportedModelError(f"it is a {type(model).__name__}, not a causal language model")
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-        raise UnsupportedModelError("a global forward hook is registered")
-    for name, module in model.named_modules():
-        kind, name = type(module), name or "the model"
-        if kind not in (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout) and kind.__module__ not in homes:
-            raise UnsupportedModelError(f"{name} is a {kind.__module__}.{kind.__name__}")
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        # transformers leaves hooks of its own behind once it has been asked for hidden states.
-        if any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks):
-            raise UnsupportedModelError(f"{name} has a forward hook")
-        if "forward" in vars(module):
-            raise UnsupportedModelError(f"the forward method of {name} has been replaced")
-        if module.training and (getattr(module, "attention_dropout", 0) or getattr(module, "p", 0)):
-            raise UnsupportedModelError("it is in training mode, with dropout")
 
 
 def _check_placement(parameters: list[Tensor], inv_freq: Tensor) -> None:
