@@ -8,9 +8,11 @@ import ctypes
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 
@@ -111,3 +113,12 @@ def main():
 
 if __name__ == "__main__":
     main()
+elif __name__ == "kernels":
+    # transformers wants the PyPI package of this name, and any script in this folder finds this file first.
+    here = str(Path(__file__).resolve().parent)
+    sys.path[:] = [entry for entry in sys.path if str(Path(entry).resolve()) != here]
+    del sys.modules["kernels"]
+    try:
+        import_module("kernels")
+    finally:
+        sys.path.append(here)

@@ -4,13 +4,23 @@
 from __future__ import annotations
 
 from foredraft.candidates.neural import Branches, NeuralDrafter
-from foredraft.engine.backend import Backend, Feed
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import Sampler, Sampling, require_count
+from foredraft.engine.sampler import require_count
 
-_SAMPLE_TOKENS = 64
+# Model-written text of a few kinds. The copy's rounding is fitted to the activations that it causes.
+_SAMPLE = """Why were 3 of the town's 12 bridges closed in March?
+
+The river rose overnight, and engineers said that repairs would cost $4.5 million. Here is how to add it up:
+
+```python
+def total(costs):
+    return sum(costs)
+```
+
+For example, 2 + 7 = 9. "It was a long week," she told reporters, "but everyone is safe."
+"""
 
 
 class SelfDrafter(NeuralDrafter):
@@ -43,7 +53,8 @@ class SelfDrafter(NeuralDrafter):
         if self.skip and self.skip > layers // 2:
             raise InputError(f"skip must be at most half the model's {layers} layers, not {self.skip}")
         skipped = [layers // 4 + n * (layers // 2) // self.skip for n in range(self.skip)]
-        sample = own_sample(backend) if backend.name == "native" else ()
+        sample = target.tokenizer(_SAMPLE)["input_ids"] if target.tokenizer else ()
+        sample = [token for token in sample if token < backend.vocab_size]
         self.backend = backend.low_bit_copy(self.dtype, vocab_size=self.vocab, skip=skipped, sample=sample)
         self.vocab_size = self.readable = backend.vocab_size
 
@@ -54,15 +65,3 @@ class SelfDrafter(NeuralDrafter):
     def end(self, request: Request, branches: Branches) -> None:
         if branches.pending:  # the target must find its cache as it left it
             self.backend.keep(branches.cache, ())
-
-
-def own_sample(backend: Backend) -> list[int]:
-    """A little text that the model writes itself, to fit the rounding to. It needs no tokenizer."""
-    tokens, sampler, cache = [1 % backend.vocab_size], Sampler(Sampling(temperature=1.0, seed=0)), backend.open()
-    try:
-        while len(tokens) < min(_SAMPLE_TOKENS, backend.context_limit):
-            logits = backend.forward([Feed(cache, tokens[-1:])]).logits[0]
-            tokens.append(max(sampler.draw(logits, len(tokens)), 0))
-    finally:
-        backend.close(cache)
-    return tokens

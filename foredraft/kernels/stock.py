@@ -19,6 +19,8 @@ _EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", "flash_attention_2"
 
 def stock_shape(model: Any) -> LlamaShape:
     """The shape of an unmodified model. Anything that only its own forward pass would run is refused."""
+    from foredraft.kernels.transformers.compat import attention_kernel  # loading from files needs no modelling code
+
     if not hasattr(model, "config"):
         raise UnsupportedModelError("it is not a transformers model")
     shape = LlamaShape.from_config(model.config)
@@ -27,8 +29,8 @@ def stock_shape(model: Any) -> LlamaShape:
         raise UnsupportedModelError(f"its class is {type(model).__name__}")
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise UnsupportedModelError("a global forward hook is registered")
-    if model.config._attn_implementation not in _EXACT_ATTENTION:
-        raise UnsupportedModelError(f"its attention is {model.config._attn_implementation!r}")
+    if (attention := attention_kernel(model.config)) not in _EXACT_ATTENTION:
+        raise UnsupportedModelError(f"its attention is {attention!r}")
     if model.training and any(getattr(model.config, name, 0) for name in ("attention_dropout", "resid_pdrop")):
         raise UnsupportedModelError("it is in training mode, with dropout")
     for name, module in model.named_modules():

@@ -50,7 +50,8 @@ class NativeBackend(Backend):
         self._model = self._create() if copy is None else copy
         self._family = object()  # shared with low-bit copies, as the caches are
         self._fingerprint: object = None
-        weakref.finalize(self, self._library.fd_free, self._model)
+        self._free = weakref.finalize(self, self._library.fd_free, self._model)
+        self._page_bytes = self._library.fd_page_bytes(self._model)
 
     def _create(self) -> int:
         s = self.shape
@@ -151,12 +152,13 @@ class NativeBackend(Backend):
         return _Cache(self._family, self._library.fd_fork(self._model, self._key(cache), *words([length])), length)
 
     def close(self, cache: Cache) -> None:
-        self._library.fd_close(self._model, self._key(cache))
+        if self._free.alive:  # at exit, or in a cycle, the model can go before an abandoned loop does
+            self._library.fd_close(self._model, self._key(cache))
 
     def cache_bytes(self, cache: Cache) -> tuple[int, int]:
         s = self.shape
         pages = -(-cache.length // PAGE)
-        return 8 * s.layers * s.kv_heads * s.head_dim * cache.length, pages * self._library.fd_page_bytes(self._model)
+        return 8 * s.layers * s.kv_heads * s.head_dim * cache.length, pages * self._page_bytes
 
     def read_cache(self, cache: Cache) -> tuple[Tensor, Tensor]:
         """Keys and values [layers, kv_heads, length, head_dim], as transformers stores them."""

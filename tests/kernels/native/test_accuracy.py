@@ -112,5 +112,10 @@ def test_a_real_model_matches_transformers_at_2000_tokens():
     )
     tokens = AutoTokenizer.from_pretrained(REAL_MODEL)(text)["input_ids"][:2000]
     assert len(tokens) == 2000
-    expected = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
-    assert (all_logits(from_folder(REAL_MODEL), tokens) - expected).abs().max() < 2e-3
+    model, backend = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32), from_folder(REAL_MODEL)
+    # The second starts with a token whose activations are huge, which tests how sums are rounded.
+    for ids in (
+        tokens,
+        AutoTokenizer.from_pretrained(REAL_MODEL)("one two three four, one two three four, one")["input_ids"],
+    ):
+        assert (all_logits(backend, ids) - model(torch.tensor([ids])).logits[0]).abs().max() < 2e-3

@@ -14,6 +14,10 @@ struct Product {
 
 constexpr int64_t LOOKAHEAD = 2048;  // bytes between a weight's prefetch and its use
 
+// Blocks that are summed on their own before they join the total. In one long sum, a single huge
+// activation would cost every later term its low bits.
+constexpr int STRETCH = 4;
+
 // Prefetches a line for each line of weights used, `pace` bytes apart. Addresses are integers,
 // since they may run past the matrix.
 struct Ahead {
@@ -113,19 +117,23 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int first_row, in
     const float* x = p.input.values + first_row * stride;
     const int blocks = int(panel_bytes / block_bytes(F, COLUMNS));
     const int turn = blocks - int(LOOKAHEAD / block_bytes(F, COLUMNS));
-    Floats sums[ROWS][2 * PANELS];
-    UNROLL for (auto& row : sums) UNROLL for (Floats& sum : row) sum = Floats{};
-    for (int block = 0; block < blocks; block++, weights += block_bytes(F, COLUMNS), x += BLOCK) {
-        if (PANELS > 1 && block == turn) ahead.at += (PANELS - 1) * panel_bytes;  // on to the next tile's panels
-        if constexpr (F == I8 || F == I4)
-            add_integer_block<F, ROWS>(sums, weights, p.input, first_row, block, ahead);
-        else
-            add_float_block<F, ROWS, PANELS>(sums, weights, panel_bytes, x, stride, ahead);
+    Floats totals[ROWS][2 * PANELS] = {};
+    for (int block = 0; block < blocks;) {
+        Floats sums[ROWS][2 * PANELS];
+        UNROLL for (auto& row : sums) UNROLL for (Floats& sum : row) sum = Floats{};
+        for (const int end = least(block + STRETCH, blocks); block < end; block++) {
+            if (PANELS > 1 && block == turn) ahead.at += (PANELS - 1) * panel_bytes;  // on to the next tile's panels
+            if constexpr (F == I8 || F == I4)
+                add_integer_block<F, ROWS>(sums, weights, p.input, first_row, block, ahead);
+            else
+                add_float_block<F, ROWS, PANELS>(sums, weights, panel_bytes, x + block * BLOCK, stride, ahead);
+            weights += block_bytes(F, COLUMNS);
+        }
+        UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) totals[row][v] += sums[row][v];
+        asm volatile("" : "+m"(totals));  // the registers are for `sums`
     }
-    Floats done[ROWS][2 * PANELS];  // a copy, so that `sums` has no address and stays in registers
-    UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) done[row][v] = sums[row][v];
     for (int next = 0; next < PANELS; next++)
-        finish_panel(p, first_row, ROWS, panel + next, &done[0][2 * next], 2 * PANELS);
+        finish_panel(p, first_row, ROWS, panel + next, &totals[0][0] + 2 * next, 2 * PANELS);
 }
 
 template <Format F> void multiply_as(Team& team, const Product& p) {
