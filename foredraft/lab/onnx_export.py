@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class FlatDecoder(nn.Module):
-    """A model with full attention in every layer, as a function of plain tensors."""
+    """A Llama-shaped model with full attention in every layer, as a function of plain tensors."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class FlatDecoder(nn.Module):
         keys = torch.ones_like(attention_mask[0]).cumsum(0)
         allowed = (keys <= keys[past[0].shape[2] :, None]) & attention_mask[:, None, None].bool()
         mask = (~allowed).to(past[0].dtype) * torch.finfo(past[0].dtype).min
-        output = self.model(input_ids, attention_mask=mask, position_ids=position_ids, past_key_values=cache)
+        output = self.model(input_ids, mask, position_ids, cache)  # by place: the cache's keyword differs by release
         return [output.logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
 
 
