@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable
 
+import anyio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -37,8 +38,8 @@ class Answer(Response):
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
-        except (OSError, asyncio.TimeoutError):
-            pass  # the client has gone, or has stopped reading
+        except OSError:
+            pass  # the client has gone, or has stopped reading (a TimeoutError)
         finally:
             self._worker.release(job)
             for task in tasks:
@@ -62,7 +63,8 @@ class Answer(Response):
         await self._write(send, _events(last) + b"data: [DONE]\n\n", more=False)
 
     async def _write(self, send: Send, data: bytes, *, more: bool) -> None:
-        await asyncio.wait_for(send({"type": "http.response.body", "body": data, "more_body": more}), self._patience)
+        with anyio.fail_after(self._patience):  # before Python 3.12, asyncio.wait_for can swallow a cancellation
+            await send({"type": "http.response.body", "body": data, "more_body": more})
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

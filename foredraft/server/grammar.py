@@ -45,7 +45,8 @@ class Grammar:
         self._catch_up(tokens)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        np.putmask(scores.numpy(), np.unpackbits(~bits, count=len(scores), bitorder="little"), -math.inf)
+        ruled_out = np.unpackbits(~bits, count=len(scores), bitorder="little").view(np.bool_)
+        np.putmask(scores.numpy(), ruled_out, -math.inf)
         return scores
 
     def forced(self, tokens: Sequence[int]) -> list[int]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import hmac
 
+import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -54,8 +54,9 @@ class Guard:
             self._check_size(int(declared))
         patience = self._settings.client_timeout
         try:
-            return await asyncio.wait_for(self._read(receive), patience)
-        except asyncio.TimeoutError:
+            with anyio.fail_after(patience):
+                return await self._read(receive)
+        except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {patience} seconds") from None
 
     async def _read(self, receive: Receive) -> Message:
