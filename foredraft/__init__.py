@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "api.dropin.entry": ["counters", "generate", "patch", "speculate", "unpatch"],
     "api.engine": ["Engine", "Result", "load"],
+    "api.external": ["wrap_kernel"],
     "api.generators": [
         "BeamSearchSeq2SeqGenerator",
         "BeamSearchSequenceGenerator",
@@ -38,6 +39,8 @@ _EXPORTS = {
     "engine.processors": ["BannedSequenceProcessor", "NGramRepeatBlockProcessor"],
     "engine.tree": ["Tree"],
     "engine.verifiers": ["BlockVerifier", "RejectionVerifier"],
+    "kernels.external.layouts": ["CausalLayout", "GLMLayout"],
+    "kernels.external.protocol": ["Kernel", "KernelSpec"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

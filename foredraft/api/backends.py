@@ -50,6 +50,9 @@ def load_backend(
         try:
             if place.type != "cpu":
                 raise UnsupportedModelError(f"the device is {place}")
+            own_code = {"AutoConfig", "AutoModelForCausalLM"} & set(getattr(checkpoint.config, "auto_map", ()))
+            if own_code and checkpoint.trust_remote_code:
+                raise UnsupportedModelError("it comes with code of its own")
             native = NativeBackend.from_files(checkpoint.config, checkpoint.file, threads=threads, progress=progress)
             return (native.low_bit_copy(dtype) if low_bit else native), None
         except UnsupportedModelError as error:

@@ -88,7 +88,8 @@ class Engine:
         if self._decoder_prompt:
             hints, source, tokens = [tokens], tokens, self._decoder_prompt
         if options.prediction:
-            hints.append(encode(options.prediction, self.tokenizer, raw=True)[0])
+            predicted, _ = encode(options.prediction, self.tokenizer, raw=True)
+            hints.append([token for token in predicted if token < self.backend.vocab_size])
         return TextRequest(
             tokens,
             int(options.max_new_tokens),

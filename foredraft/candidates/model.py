@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+
+import torch
 
 from foredraft.candidates.draft import Draft
 from foredraft.candidates.guesses import Path
@@ -87,7 +90,8 @@ class ModelDrafter(NeuralDrafter):
         super().observe(verified)
         for entry in verified:
             if entry.prefill and not entry.request.finish_reason:  # its own prefill belongs with the target's
-                self._catch_up(self._retokeniser.shadow(entry.request) if self._retokeniser else entry.request, 1)
+                with suppress(MemoryError, torch.OutOfMemoryError):
+                    self._catch_up(self._retokeniser.shadow(entry.request) if self._retokeniser else entry.request, 1)
 
     def release(self, request: Request) -> None:
         super().release(request)
@@ -123,9 +127,10 @@ class ModelDrafter(NeuralDrafter):
         else:
             backend.crop(context.cache, shared_length(held, wanted[:-1]))
         missing = [token if token < self.readable else 0 for token in wanted[context.cache.length :]]
+        context.tokens, context.nodes = wanted[: context.cache.length], {}
         while len(missing) > slack:
             size = min(len(missing) - 1, backend.prefill_chunk)
             backend.forward([Feed(context.cache, missing[:size], outputs=0)])
             del missing[:size]
-        context.tokens, context.nodes = wanted[: context.cache.length], {}
+            context.tokens = wanted[: context.cache.length]
         return context, missing

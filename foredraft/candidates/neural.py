@@ -89,8 +89,9 @@ class NeuralDrafter(DraftGrower, ABC):
         return super().propose(requests, allowance)
 
     def refine(self, drafts: Sequence[Draft], allowance: Allowance, started: float) -> None:
-        fed = {draft: self.begin(draft.request) for draft in drafts}
+        fed: dict[Draft, Branches] = {}
         try:
+            fed.update((draft, self.begin(draft.request)) for draft in drafts)
             for _ in range(self.max_tokens):
                 begun = perf_counter()
                 picks = {draft: picked for draft in drafts if (picked := self._pick(draft, fed[draft], allowance))}
@@ -102,6 +103,10 @@ class NeuralDrafter(DraftGrower, ABC):
                 self._pass_times[len(picks)] = (
                     seconds if seconds < usual / 2 else usual + (min(seconds, 2 * usual) - usual) / 8
                 )
+        except (MemoryError, torch.OutOfMemoryError):  # the guesses so far will do; the loop knows how to free some
+            for branches in fed.values():
+                self.backend.keep(branches.cache, ())
+                branches.nodes.clear()
         finally:
             for draft, branches in fed.items():
                 self.end(draft.request, branches)

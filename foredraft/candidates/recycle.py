@@ -33,10 +33,13 @@ class RecycleDrafter(NodeDrafter):
         self._file, self._context = table, context
         self._lengths = [length for length in _DOUBTS if length <= context]
         self._shared = SuccessorTable(max_entries)
+        self._vocab_size = 0
         self._own: dict[Request, SuccessorTable] = {}
 
     def bind(self, target: Target) -> None:
-        self._target = target
+        if target.backend.vocab_size < self._vocab_size:  # its tokens were another model's
+            self._shared = SuccessorTable(self._shared.max_entries)
+        self._target, self._vocab_size = target, target.backend.vocab_size
         if self._file is not None:
             self._shared = load_table(Path(self._file).expanduser(), target, self._shared.max_entries)
 
@@ -60,7 +63,7 @@ class RecycleDrafter(NodeDrafter):
         tail, sampler = tuple(request.tokens[-self._context :]), request.sampler
         if sampler.greedy:
             return lambda path: blend(tail + path, levels)
-        size, position = self._target.backend.vocab_size, len(request.tokens)
+        size, position = self._vocab_size, len(request.tokens)
         return lambda path: _given_noise(blend(tail + path, levels), sampler, position + len(path), size)
 
     def observe(self, verified: Sequence[Verified]) -> None:

@@ -40,9 +40,13 @@ class SuffixDrafter(NodeDrafter):
         self.corpus, self.max_entries = corpus, max_entries
         self._earlier = SuccessorTable(max_entries)
         self._corpus = SuccessorTable(max_entries)
+        self._vocab_size = 0
         self._own: dict[Request, _Own] = {}
 
     def bind(self, target: Target) -> None:
+        if target.backend.vocab_size < self._vocab_size:  # its tokens were another model's
+            self._earlier = SuccessorTable(self.max_entries)
+        self._vocab_size = target.backend.vocab_size
         if self.corpus is None:
             return
         if target.tokenizer is None:
@@ -52,7 +56,7 @@ class SuffixDrafter(NodeDrafter):
         if (needed := len(tokens) * len(_DOUBTS)) > self.max_entries:
             raise InputError(f"{self.corpus} has {len(tokens)} tokens; give suffix max_entries={needed} to hold it")
         self._corpus = SuccessorTable(self.max_entries)
-        _index(self._corpus, tokens)
+        _index(self._corpus, [token for token in tokens if token < self._vocab_size])
 
     def guesser(self, request: Request) -> Guesser:
         own = self._own.get(request)

@@ -127,6 +127,8 @@ def _windows(config: Any) -> tuple[int, ...]:
     window = getattr(config, "sliding_window", None) or 0
     kinds = getattr(config, "layer_types", None)
     if config.model_type in ("qwen2", "qwen3") and kinds:
+        if len(kinds) != config.num_hidden_layers:
+            raise UnsupportedModelError(f"it has {len(kinds)} layer types for {config.num_hidden_layers} layers")
         if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
             raise UnsupportedModelError(f"it has layers of type {min(unknown)!r}")
         return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)

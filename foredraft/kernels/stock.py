@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +36,9 @@ def stock_shape(model: Any) -> LlamaShape:
         raise UnsupportedModelError(f"its attention is {attention!r}")
     if model.training and any(getattr(model.config, name, 0) for name in ("attention_dropout", "resid_pdrop")):
         raise UnsupportedModelError("it is in training mode, with dropout")
+    for name in ("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"):
+        if not _is_original(getattr(sys.modules[home], name, None)):
+            raise UnsupportedModelError(f"transformers' {name} has been replaced")
     for name, module in model.named_modules():
         _check_module(name or "the model", module, home)
     _check_parts(model, shape)
@@ -48,11 +54,27 @@ def tensors_of(model: Any) -> dict[str, Tensor]:
     return {name: parameter.detach() for name, parameter in model.named_parameters(remove_duplicate=False)}
 
 
+def _is_original(function: Any) -> bool:
+    """Whether its code, and any that it wraps, is in one of the libraries that define stock models.
+    A patch made with `functools.wraps` has the original's names, but not its file."""
+    if isinstance(function, nn.Module):  # the `kernels` package makes modules of functions
+        function = type(function).forward
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    inner = getattr(function, "__wrapped__", None)
+    return file.startswith(_library_folders()) and (inner is None or _is_original(inner))
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    found = (getattr(sys.modules.get(name), "__path__", ()) for name in ("torch", "transformers", "kernels"))
+    return tuple(folder + os.sep for folders in found for folder in folders)
+
+
 def _check_module(name: str, module: nn.Module, home: str) -> None:
     kind = type(module)
     if kind not in _PLAIN and kind.__module__ != home and kind.__name__ != "SiLUActivation":
         raise UnsupportedModelError(f"{name} is a {kind.__name__}")
-    if "forward" in vars(module) or not kind.forward.__module__.startswith(("torch.", "transformers.")):
+    if "forward" in vars(module) or not _is_original(kind.forward):
         raise UnsupportedModelError(f"the forward method of {name} has been replaced")
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # transformers leaves hooks of its own behind once hidden states have been asked for.
@@ -72,8 +94,9 @@ def _check_parts(model: Any, shape: LlamaShape) -> None:
     expected["model.norm.weight"] = shape.hidden
     rows = {"qkv": (shape.heads + 2 * shape.kv_heads) * shape.head_dim, "gate_up": 2 * shape.intermediate}
     for index, layer in enumerate(model.model.layers):
-        if layer.self_attn.layer_idx != index or layer.self_attn.scaling != shape.head_dim**-0.5:
-            raise UnsupportedModelError(f"the attention of layer {index} has been moved or rescaled")
+        attention = layer.self_attn
+        if (attention.layer_idx, attention.scaling, attention.is_causal) != (index, shape.head_dim**-0.5, True):
+            raise UnsupportedModelError(f"the attention of layer {index} has been moved, rescaled or unmasked")
         for role, modules in shape.projections(index).items():
             sizes = [len(tensors.get(f"{module}.weight", ())) for module in modules]
             if sum(sizes) != rows.get(role, shape.hidden):

@@ -195,3 +195,33 @@ def test_an_independent_chain_carries_the_distributions_that_it_was_drawn_from()
     with torch.no_grad():
         expected = tiny_llama()(torch.tensor([[4, 5, 6, *tree.tokens[:-1]]])).logits[0, 2:].softmax(-1)
     torch.testing.assert_close(tree.dists, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_a_drafter_can_move_to_a_model_with_a_smaller_vocabulary(tiny_folder, tmp_path):
+    tiny_llama(vocab_size=600).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    drafter = auto.AutoDrafter()
+    answers(tmp_path, drafter, budget=8)
+    assert answers(tiny_folder, drafter, budget=8)[0] == answers(tiny_folder, "none")[0]
+
+
+def test_a_prediction_may_hold_tokens_that_the_model_lacks(tiny_folder):
+    engine = foredraft.load(tiny_folder, draft="lookup", budget=8)
+    plain = engine.generate("Hi", max_new_tokens=40)
+    engine.tokenizer.add_tokens(["<new>"])
+    prediction = "<new>".join(map(chr, range(32, 127)))
+    assert engine.generate("Hi", max_new_tokens=40, prediction=prediction).tokens == plain.tokens
+
+
+def test_a_draft_model_that_runs_out_of_memory_only_stops_drafting(tiny_folder):
+    backend, rng = NativeBackend.from_model(tiny_llama()), random.Random(0)
+    forward = backend.forward
+
+    def sometimes(feeds):
+        if rng.random() < 0.3:
+            raise MemoryError
+        return forward(feeds)
+
+    backend.forward = sometimes
+    tokens, accepted = answers(tiny_folder, ModelDrafter(Target(backend)), batch_size=2, budget=6)
+    assert tokens == answers(tiny_folder, "none")[0] and accepted > 0.3

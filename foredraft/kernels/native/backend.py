@@ -134,7 +134,12 @@ class NativeBackend(Backend):
             rows += feed.outputs
         listed = words(plan)
         output = Output(_empty(rows, self.vocab_size), _empty(rows, self.shape.hidden) if hidden else None)
-        self._library.fd_forward(self._model, *listed.buffer_info(), *floats(output.logits), *floats(output.hidden))
+        try:
+            self._library.fd_forward(self._model, *listed.buffer_info(), *floats(output.logits), *floats(output.hidden))
+        except KeyboardInterrupt:  # it arrives when the call has returned, so the rows are in
+            for feed in feeds:
+                self.crop(feed.cache, feed.cache.length)
+            raise
         for feed in feeds:
             feed.cache.length += len(feed.tokens)
         return output

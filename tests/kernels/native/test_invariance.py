@@ -116,3 +116,11 @@ def test_a_nan_in_one_node_reaches_no_other_row_and_no_later_pass():
     assert logits[0].isnan().all() and torch.equal(logits[1], clean[0])
     backend.keep(cache, [1])
     assert torch.equal(backend.forward([Feed(cache, [6])]).logits[0], clean[1])
+
+
+def test_the_last_row_of_the_largest_pass_is_computed(monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", "portable")  # its tiles are the smallest, so there are the most of them
+    backend = build(tiny_llama(hidden_size=8, intermediate_size=8, num_hidden_layers=1), "int8", 1)
+    feeds = [Feed(backend.open(), [3] * 32) for _ in range(2048)]
+    logits = backend.forward(feeds).logits
+    assert torch.equal(logits[-1], logits[0])

@@ -1,20 +1,23 @@
 """What the native backend won't run, and that no argument gets past its checks."""
 
+import functools
 import json
 import random
 import shutil
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import foredraft
 from foredraft import InputError, UnsupportedModelError
 from foredraft.engine.backend import Feed
 from foredraft.kernels.native import library
 from foredraft.kernels.native.backend import NativeBackend
-from tests.support import tiny_llama
+from tests.support import byte_tokenizer, tiny_llama
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +113,7 @@ class Doubled(nn.Linear):
         (lambda m: setattr(m, "lm_head", nn.Linear(48, 259)), "lm_head.bias"),
         (lambda m: setattr(m.model.norm, "forward", lambda x: x), "replaced"),
         (lambda m: m.model.layers.pop(1), "1 layers"),
+        (lambda m: setattr(m.model.layers[1].self_attn, "is_causal", False), "unmasked"),
         (lambda m: m.double(), "float64"),
         (lambda m: m.to("meta"), "meta"),
         (lambda m: setattr(m.config, "hidden_act", "gelu"), "gelu"),
@@ -158,3 +162,29 @@ def test_the_tightest_container_quota_counts(tmp_path):
     (tmp_path / "pod/app/cpu.max").write_text("max 100000\n")
     (tmp_path / "pod/cpu.max").write_text("250000 100000\n")
     assert library._quota(tmp_path, tmp_path / "membership") == 2.5
+
+
+@pytest.mark.parametrize("name", ["LlamaMLP.forward", "apply_rotary_pos_emb"])
+def test_a_patch_to_transformers_is_noticed_even_under_the_original_name(name, monkeypatch):
+    model, original = tiny_llama(), attrgetter(name)(modeling_llama)
+    patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    monkeypatch.setattr(f"{modeling_llama.__name__}.{name}", patch)
+    with pytest.raises(UnsupportedModelError, match="replaced"):
+        NativeBackend.check_model(model)
+
+
+def test_a_config_cut_down_for_early_exit_is_refused():
+    model = tiny_llama("qwen2")
+    model.config.num_hidden_layers = 1
+    with pytest.raises(UnsupportedModelError, match="2 layer types for 1 layers"):
+        NativeBackend.check_model(model)
+
+
+def test_trusted_model_code_keeps_a_model_off_the_native_backend(tmp_path):
+    model = tiny_llama()
+    model.config.auto_map = {"AutoModelForCausalLM": "mine.Mine"}
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert foredraft.load(tmp_path).backend.name == "native"
+    with pytest.raises(InputError, match="code of its own"):
+        foredraft.load(tmp_path, backend="native", trust_remote_code=True)

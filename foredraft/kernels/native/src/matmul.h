@@ -151,11 +151,11 @@ template <Format F> void multiply_as(Team& team, const Product& p) {
                     multiply_tile<F, rows.value, 2>(p, 0, panel, {here + LOOKAHEAD, 64});
                 });
         for (int tile = 0; tile < tiles; tile++) {
-            const int first = p.rows * tile / tiles, end = p.rows * (tile + 1) / tiles;
+            const Span span = part_of(p.rows, tile, tiles);
             // Several tiles use a panel from the cache, and each fetches its share of the next one.
             const Ahead ahead = tiles == 1 ? Ahead{here + LOOKAHEAD, 64}
                                            : Ahead{here + m.panel_bytes + m.panel_bytes * tile / tiles, (63 + tiles) / tiles};
-            with_count<MOST_ROWS>(end - first, [&](auto rows) { multiply_tile<F, rows.value, 1>(p, first, panel, ahead); });
+            with_count<MOST_ROWS>(span.end - span.first, [&](auto rows) { multiply_tile<F, rows.value, 1>(p, span.first, panel, ahead); });
         }
     });
 }

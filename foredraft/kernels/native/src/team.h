@@ -5,6 +5,10 @@ struct Span {
     int first, end;
 };
 
+INLINE Span part_of(int64_t count, int part, int parts) {
+    return {int(count * part / parts), int(count * (part + 1) / parts)};
+}
+
 class Team {
   public:
     const int me, size;
@@ -26,9 +30,7 @@ class Team {
         }
     }
 
-    Span share(int count, int thread) const {
-        return {int(int64_t(count) * thread / size), int(int64_t(count) * (thread + 1) / size)};
-    }
+    Span share(int count, int thread) const { return part_of(count, thread, size); }
 
     // Runs body(first, count) over `count` items, `bite` at a time. A thread goes through its own
     // share in order, which keeps its reads sequential, then helps those that are behind.
