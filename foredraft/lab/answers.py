@@ -56,7 +56,9 @@ class Turn:
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Turn:
-        return cls(**row | {"answers": {label: Answer(**answer) for label, answer in row["answers"].items()}})
+        turn = cls(**row)
+        turn.answers = {label: Answer(**answer) for label, answer in row["answers"].items()}
+        return turn
 
 
 def record_answers(loop: Loop, requests: Sequence[Request], shared_prefill: float = 0.0) -> list[Answer]:

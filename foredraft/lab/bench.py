@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from foredraft import __version__
 from foredraft.api.cluster import ray_map, worker_threads
 from foredraft.candidates.registry import plugin_files
 from foredraft.engine.errors import InputError
@@ -21,6 +23,8 @@ from foredraft.lab.runner import Batch, Runner, Settings
 from foredraft.lab.workload import Question
 
 JOURNAL, VERSION = "journal.jsonl", 1
+
+log = logging.getLogger("foredraft")
 
 Job = Batch | None
 """A batch to ask, or None to profile the machine and the target."""
@@ -52,6 +56,10 @@ def bench(
         if missing and settings.warm:  # what the drafters had learnt went with their process
             missing = {key: job for key, job in jobs.items() if job or key not in done}
         spared = sum(len(job.questions) for key, job in jobs.items() if job and key not in missing)
+        if spared:
+            log.warning(
+                "%d of %d questions were timed by an earlier run; --overwrite times them again", spared, len(questions)
+            )
         with tqdm(total=len(questions), initial=spared, unit="question", disable=not progress, leave=False) as bar:
             for row, (key, job) in zip(_run(settings, list(missing.values()), ray), missing.items(), strict=True):
                 if not done:  # only now, so that a start that fails leaves an earlier run whole
@@ -94,7 +102,7 @@ def _identity(settings: Settings) -> dict[str, Any]:
     """What must be the same for two runs' figures to be pooled."""
     plugins = {str(path): _digest(path.read_bytes()) for side in settings.sides for path in plugin_files(side.draft)}
     about = asdict(settings)
-    about = {"journal version": VERSION} | about.pop("model") | about.pop("options") | about
+    about = {"version": [VERSION, __version__]} | about.pop("model") | about.pop("options") | about
     return json.loads(json.dumps(about | {"drafter files": plugins}, default=str))
 
 

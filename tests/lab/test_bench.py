@@ -92,6 +92,11 @@ def test_sharing_prefill_and_batching_change_no_count(lab, flags):
     assert ("Shared prefill" in " ".join(results["conditions"])) == ("--share-prefill" in flags)
 
 
+def test_the_transformers_backend_shares_a_prefill_and_replays_alike(lab):
+    live = lab.bench(*LOOKUP, "--backend", "transformers", "--share-prefill", "--limit", "1")
+    assert (live["backend"], lab.counts(lab.replay(*LOOKUP))) == ("transformers", lab.counts(live))
+
+
 def test_a_plugin_that_remembers_gains_only_when_warm(lab, capsys):
     lab.ask([{"prompt": "the same again"}] * 2)
     flags = ("--draft", lab.plugin(REMEMBERS), "--budget", "2", "--overwrite")
@@ -121,10 +126,11 @@ def test_a_resumed_warm_run_equals_an_unbroken_one(lab, asked):
     assert lab.counts(lab.bench(*flags)) == lab.counts(whole)
 
 
-def test_raising_the_limit_asks_only_the_new_questions(lab, asked):
+def test_raising_the_limit_asks_only_the_new_questions(lab, asked, capsys):
     assert overall(lab.bench(*LOOKUP, "--limit", "1", "--turns", "1"))["answers"] == 2
     assert overall(lab.bench(*LOOKUP, "--limit", "2", "--turns", "1"))["answers"] == 4
     assert asked == [81, 83, 82, 84]
+    assert "2 of 4 questions were timed by an earlier run" in capsys.readouterr().err
 
 
 def test_unlike_runs_are_never_pooled(lab, capsys):
