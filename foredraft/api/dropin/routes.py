@@ -46,6 +46,8 @@ def _in_model(call: Call) -> str | None:
         return f"the cache of {type(model).__name__} is not known to take rejected tokens back"
     if not getattr(model.prepare_inputs_for_generation, "__module__", "").startswith("transformers."):
         return "prepare_inputs_for_generation has been replaced"
+    if model.config.model_type == "gpt_neo" and type(call.cache) is StaticCache:
+        return "GPT-Neo places its window by the size of a static cache, which changes its text"
     if compat.is_compiled(model):
         return "the model is compiled"
     if model.training and (model.is_gradient_checkpointing or _drops_out(model)):

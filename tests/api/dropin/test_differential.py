@@ -67,6 +67,7 @@ def embeddings(model, **options):
 
 
 def static_cache(model, **options):
+    options["drafted"] &= model.config.model_type != "gpt_neo"
     same(model, **options, **inputs(model, (5, 8)), cache_implementation="static", **EVERYTHING)
 
 
@@ -83,6 +84,7 @@ COMMON = [greedy, sampled_batch_with_ends, scores_and_cache_of_a_batch, stateful
 RARER = [several_samples_from_a_config, allowed_tokens, stop_strings, embeddings, static_cache, second_turn]
 # Plain `generate` can't do these itself, or they make no sense there.
 IMPOSSIBLE = {
+    static_cache: {"falcon/alibi"},
     embeddings: {"whisper", *zoo.VISION},
     second_turn: {*zoo.SEQ2SEQ, *zoo.VISION, "mamba", "mamba2"},
 }
