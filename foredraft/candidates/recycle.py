@@ -15,9 +15,8 @@ from foredraft.engine.sampler import Sampler, require, require_count
 from foredraft.engine.step import Verified
 
 # By context length: the doubt of what this request has shown, and of what others have.
-_DOUBTS = {4: (0.4, 1.0), 3: (0.7, 1.5), 2: (1.2, 2.5), 1: (3.0, 4.0)}
+_DOUBTS = {4: (0.6, 1.5), 3: (1.0, 2.0), 2: (1.6, 2.5), 1: (4.0, 3.0)}
 _KEPT = 8
-_SHARPNESS = 0.6  # most decoding favours the best token more than its probability does
 _NEGLIGIBLE = 0.004
 
 
@@ -76,7 +75,7 @@ class RecycleDrafter(NodeDrafter):
             for token, parent in zip(tree.tokens, tree.parents, strict=True):
                 contexts.append((*contexts[parent + 1], token)[-self._context :])
             for context, best in zip(contexts, top_tokens(entry.logits, _KEPT), strict=True):
-                kept = {token: p for token, p in softmax(best, _SHARPNESS).items() if p > _NEGLIGIBLE}
+                kept = {token: p for token, p in softmax(best, 1.0).items() if p > _NEGLIGIBLE}
                 table.learn(context, self._lengths, (1, tuple(kept), tuple(kept.values())))
 
     def release(self, request: Request) -> None:
