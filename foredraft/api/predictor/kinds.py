@@ -56,7 +56,8 @@ def load_for_scoring(model: str, *, autocast: bool = False, **options: Any) -> t
     backend, device, dtype = options.get("backend", "auto"), options.get("device", "cpu"), options.get("dtype", "auto")
     if not is_masked(checkpoint.config):
         backend = "transformers" if autocast and backend == "auto" else backend
-        engine = load(model, **options | {"draft": "none", "backend": backend})
+        options.update(draft="none", backend=backend)
+        engine = load(model, **options)
         return engine, engine.tokenizer
     from transformers import AutoModelForMaskedLM
 

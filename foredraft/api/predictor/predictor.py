@@ -75,7 +75,7 @@ class Predictor:
             raise InputError(f"sequence_ids has {len(ids)} ids for {len(sequences)} sequences; give one for each")
         if context_seqs is not None and not isinstance(context_seqs, Mapping):
             raise InputError(f"context_seqs must be a dict from id to text, not a {type(context_seqs).__name__}")
-        contexts = dict(context_seqs or {None: None})
+        contexts: dict[Any, str | None] = dict(context_seqs) if context_seqs else {None: None}
 
         def pairs(context: str | None) -> list[Pair]:
             return (
