@@ -21,6 +21,7 @@ _EXPORTS = {
     "api.predictor": ["BlockCausalAdapter", "Predictor"],
     "candidates.adapter": ["TransformersDrafter"],
     "candidates.conformance": ["check_drafter"],
+    "candidates.recycle": ["RecycleDrafter"],
     "engine.budget": ["Allowance"],
     "engine.counters": ["GenerationCounters"],
     "engine.drafter": ["CandidateGenerator", "Target"],

@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from time import perf_counter
 
 import torch
@@ -71,7 +72,7 @@ class NeuralDrafter(DraftGrower, ABC):
     def __init__(self, max_tokens: int, min_confidence: float, independent: bool) -> None:
         super().__init__()
         require_count("max_tokens", max_tokens, 1)
-        require("min_confidence", min_confidence, (int, float), lambda p: 0 <= p <= 1, "from 0 to 1")
+        require("min_confidence", min_confidence, Real, lambda p: 0 <= p <= 1, "from 0 to 1")
         self.max_tokens, self.min_confidence, self.independent = max_tokens, min_confidence, independent
         self._accuracy = 0.8
         self._first_choices: dict[Request, dict[Path, int]] = {}

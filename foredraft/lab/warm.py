@@ -39,7 +39,8 @@ def warm(
     """
     drafter = RecycleDrafter(out if out.exists() else None)
     # Unless a budget is given, nothing is drafted: in a large batch, rows cost as much as tokens.
-    engine = load(**options | {"draft": drafter, "budget": options.get("budget") or 0}, progress=progress)
+    options = {**options, "draft": drafter, "budget": options.get("budget") or 0}
+    engine = load(**options, progress=progress)
     drafter.save(out)  # a path that can't be written fails now
     written, saved = 0, monotonic()
     try:
