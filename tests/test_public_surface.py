@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import foredraft
 
 ROOT = Path(__file__).parents[1]
@@ -23,3 +25,9 @@ def test_links_between_the_pages_lead_somewhere():
                 page.name,
                 anchor,
             )
+
+
+@pytest.mark.real
+def test_the_readme_examples_run(capsys):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)), {})
+    assert "'generated_text': 'Once upon a time" in capsys.readouterr().out
