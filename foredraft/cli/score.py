@@ -71,7 +71,7 @@ def run(args: Namespace) -> None:
         windows = _scored(job, partial(_windows, spool, contexts, size), args)
         with open_output(args.output) as write, closing(windows), progress(total=total, unit=" sequences") as bar:
             for results in windows:
-                with bar.external_write_mode():
+                with bar.external_write_mode(sys.stderr):
                     write(results)
                 bar.update(len(results))
     if args.output:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from foredraft.cli.terminal import note, show
+from foredraft.cli.terminal import note
 from foredraft.engine.errors import InputError
 from foredraft.files.writing import atomic_write
 
@@ -30,7 +31,10 @@ Write = Callable[[list[Result]], None]
 def open_output(path: str | None) -> Iterator[Write]:
     """Results gather in PATH.partial, and PATH changes only when all is done. A run that fails leaves both."""
     if path in (None, "-"):
-        yield lambda results: show("".join(map(_json_line, results)))
+        # Ray prints its own warnings to standard output, from a thread; they must not land among the results.
+        stream = sys.stdout
+        with redirect_stdout(sys.stderr):
+            yield lambda results: print("".join(map(_json_line, results)), end="", file=stream, flush=True)
         return
     target = Path(str(path)).expanduser()
     if target.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".safetensors") or target.is_dir():

@@ -112,12 +112,23 @@ def test_an_interrupted_run_keeps_the_old_file_and_the_new_results(run, tmp_path
     assert status == 2 and "unfinished" in err
 
 
+def test_what_a_library_prints_stays_out_of_the_results(run, monkeypatch):
+    scored = score._Job.score
+    monkeypatch.setattr(
+        score._Job, "score", lambda *arguments, **options: print("noise") or scored(*arguments, **options)
+    )
+    _, rows, err = run("a.txt", **{"a.txt": "AB\n"})
+    assert [row["id"] for row in rows] == [0]
+    assert "noise" in err
+
+
 @pytest.mark.slow
 def test_ray_gives_the_same_results(run):
     pytest.importorskip("ray")
     files = {"a.txt": "\n".join(proteins(600)), "c.txt": "MKT\nAY\n"}
     alone = run("a.txt", "--contexts", "c.txt", **files)[1]
-    status, spread, _ = run("a.txt", "--contexts", "c.txt", "--workers", "2", "--ray")
+    status, spread, err = run("a.txt", "--contexts", "c.txt", "--workers", "2", "--ray")
+    print(err)  # shown if the test fails
     assert status == 0
     assert [row.pop("log_probs") for row in spread] == [pytest.approx(row.pop("log_probs"), abs=1e-4) for row in alone]
     assert [(row["id"], row["context_id"]) for row in spread] == [(row["id"], row["context_id"]) for row in alone]
