@@ -88,7 +88,8 @@ class Decoding:
         return self.columns.finish(self.past if self.call.returns_cache else None)
 
     def _request(self, row: int, sampler: RowSampler) -> Request:
-        call, source, hints = self.call, None, []
+        call, hints = self.call, []
+        source: Any = None
         if call.seq2seq and call.encoder_input is not None:
             # For drafters: the words to copy from, and what a draft model's own encoder reads.
             place = row * len(call.encoder_input) // len(call.input_ids)
@@ -168,7 +169,8 @@ class Decoding:
 
     def _go_on_plainly(self) -> None:
         """Past the model's context, or a change in its RoPE, only its own steps do what `generate` would."""
-        model, kwargs, outputs, new = self.call.model, self.model_kwargs, {}, self.columns.count
+        model, kwargs, new = self.call.model, self.model_kwargs, self.columns.count
+        outputs: Any = {}
         while not self.columns.done:
             kwargs = compat.advance(model, kwargs, outputs, new)
             inputs = model.prepare_inputs_for_generation(self.columns.input_ids, next_sequence_length=1, **kwargs)

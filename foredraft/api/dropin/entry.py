@@ -99,7 +99,7 @@ def speculate(
     **model_kwargs: Any,
 ) -> Any:
     """For `model.generate(..., custom_generate=foredraft.speculate)`."""
-    options = {"draft": draft or "auto", "backend": backend, "budget": budget}
+    options: dict[str, Any] = {"draft": draft or "auto", "backend": backend, "budget": budget}
     _check_options(options)
     withheld, attempt = compat.withheld_arguments(), _Attempt(model)
     prepared = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}

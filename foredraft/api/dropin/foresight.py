@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,7 +82,7 @@ class RowSampler(Sampler):
 
     def __init__(self, foresight: Foresight, row: int) -> None:
         config = foresight.call.config
-        settings = {"repetition_penalty": config.repetition_penalty or 1.0}
+        settings: dict[str, Any] = {"repetition_penalty": config.repetition_penalty or 1.0}
         if config.do_sample:
             settings["temperature"], settings["top_k"] = config.temperature or 1.0, max(config.top_k or 0, 0)
             settings["top_p"], settings["min_p"] = min(config.top_p or 1.0, 1.0), config.min_p or 0.0
