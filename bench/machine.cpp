@@ -36,10 +36,9 @@ extern "C" double read_speed(int threads, int streams, int ahead) {
                 const char* lines = mine + stream * length + at;
                 if (ahead) __builtin_prefetch(lines + ahead), __builtin_prefetch(lines + ahead + 64);
                 for (int i = 0; i < 128; i += WIDTH) sum ^= *reinterpret_cast<const Words*>(lines + i);
-                asm volatile("" : : "r"(lines) : "memory");
             }
-        volatile Words kept = sum;
-        (void)kept;
+        const Words kept = sum;
+        asm volatile("" : : "m"(kept));  // or the compiler would drop the work
     }
     return double(length) * streams * threads / (omp_get_wtime() - start);
 }
@@ -61,8 +60,7 @@ extern "C" double fma_speed(int threads) {
         }
         Floats total = {};
         for (int i = 0; i < CHAINS; i++) total += sums[i];
-        volatile Floats kept = total;
-        (void)kept;
+        asm volatile("" : : "m"(total));
     }
     return double(TURNS) * CHAINS * (WIDTH / 4) * threads / (omp_get_wtime() - start);
 }

@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C. Five rows by two vectors is the largest tile that fits its 16 registers.
 #include <immintrin.h>
 
-constexpr int LANES = 8, TILE_ROWS = 5, WIDE_ROWS = 2, INTEGER_ROWS = 2;
+constexpr int LANES = 8, TILE_ROWS = 5, WIDE_ROWS = 2, INTEGER_ROWS = 3;
 constexpr bool WIDE_DOT = false;
 
 #include "kernels.h"

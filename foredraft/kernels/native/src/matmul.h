@@ -12,14 +12,14 @@ struct Product {
     Finish finish;
 };
 
-constexpr int64_t LOOKAHEAD = 2048;  // bytes between a weight's prefetch and its use
+constexpr int64_t LOOKAHEAD = 8192;  // bytes between a weight's prefetch and its use
 
 // Blocks that are summed on their own before they join the total. In one long sum, a single huge
 // activation would cost every later term its low bits.
 constexpr int STRETCH = 4;
 
-// Prefetches a line for each line of weights used, `pace` bytes apart. Addresses are integers,
-// since they may run past the matrix.
+// Prefetches a line for each line of weights used, `pace` bytes apart. They go to L2, which can
+// have more reads in flight than L1. Addresses are integers, since they may run past the matrix.
 struct Ahead {
     uintptr_t at;
     int64_t pace;
@@ -27,7 +27,7 @@ struct Ahead {
     template <int BYTES, int PANELS> INLINE void fetch(int64_t panel_bytes) {
         UNROLL for (int line = 0; line < (BYTES + 63) / 64; line++) {
             UNROLL for (int panel = 0; panel < PANELS; panel++)
-                __builtin_prefetch(reinterpret_cast<const void*>(at + panel * panel_bytes));
+                __builtin_prefetch(reinterpret_cast<const void*>(at + panel * panel_bytes), 0, 2);
             at += BYTES < 64 ? pace * BYTES / 64 : pace;
         }
     }
@@ -45,13 +45,14 @@ template <Format F, int ROWS, int PANELS>
 INLINE void add_float_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* weights, int64_t panel_bytes,
                             const float* x, int64_t stride, Ahead& ahead) {
     constexpr int PAIR_BYTES = block_bytes(F, COLUMNS) / (BLOCK / 2);
-    _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++, weights += PAIR_BYTES, x += 2) {
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++, weights += PAIR_BYTES) {
         ahead.fetch<PAIR_BYTES, PANELS>(panel_bytes);
-        UNROLL for (int k = 0; k < 2; k++) {
+        UNROLL for (int k = 0; k < 2; k++, x++) {
+            asm volatile("" : "+r"(x) : : "memory");  // or the compiler mixes the two inputs, and runs out of registers
             Floats w[2 * PANELS];
             UNROLL for (int v = 0; v < 2 * PANELS; v++) w[v] = weights_at<F>(weights + v / 2 * panel_bytes, k, v % 2);
             UNROLL for (int row = 0; row < ROWS; row++) {
-                const Floats input = splat(x[row * stride + k]);
+                const Floats input = splat(x[row * stride]);
                 UNROLL for (int v = 0; v < 2 * PANELS; v++) sums[row][v] = multiply_add(input, w[v], sums[row][v]);
             }
         }
@@ -67,7 +68,7 @@ INLINE void add_integer_block(Floats (&sums)[ROWS][2], const uint8_t* weights, c
     const int8_t* x = input.bytes + first_row * input.stride + block * BLOCK;
     Ints dots[ROWS][2] = {}, highs[ROWS][2] = {};
     ahead.at += ahead.pace * COLUMNS / 32;  // the scales
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.at - 64));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.at - 64), 0, 2);
     UNROLL for (int step = 0; step < STEPS; step++) {
         ahead.fetch<4 * COLUMNS, 1>(0);
         UNROLL for (int v = 0; v < 2; v++) {
@@ -130,7 +131,7 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int first_row, in
             weights += block_bytes(F, COLUMNS);
         }
         UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) totals[row][v] += sums[row][v];
-        asm volatile("" : "+m"(totals));  // the registers are for `sums`
+        asm volatile("" : : "r"(totals) : "memory");  // the registers are for `sums`
     }
     for (int next = 0; next < PANELS; next++)
         finish_panel(p, first_row, ROWS, panel + next, &totals[0][0] + 2 * next, 2 * PANELS);
