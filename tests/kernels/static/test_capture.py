@@ -44,6 +44,8 @@ def lane(rows, keys):
 
 def step_of(backend):
     plan = torch.from_numpy(make_plan([lane(3, 9), lane(1, 5)], Bucket(2, 4, 256))).to(backend.device)
+    for layer in backend.pool.layers:  # these lanes read slots that no pass has written
+        layer.zero_()
     return plan, 256, backend.weights, backend.pool.layers, backend.kernels
 
 
