@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.tree import ROOT
 
 
 def prefill(backend: Backend, cache: Cache, tokens: Sequence[int]) -> Tensor | None:
@@ -48,6 +49,21 @@ def force(
         yield from _pass(backend, pieces, hidden)
 
 
+def branch(
+    backend: Backend, cache: Cache, sequences: Sequence[Sequence[int]], *, hidden: bool = False
+) -> Iterator[tuple[int, Output]]:
+    """What `force` gives on forks of `cache`, from one pass over one tree with a branch for each sequence."""
+    nodes: list[int] = []
+    parents: list[int] = []
+    for tokens in sequences:
+        parents += [ROOT, *range(len(nodes), len(nodes) + len(tokens) - 1)]
+        nodes += tokens
+    with backend.lock:
+        output = backend.forward([Feed(cache, (), nodes, parents, len(nodes))], hidden=hidden)
+        backend.keep(cache, ())
+    return enumerate(_split(output, [len(tokens) for tokens in sequences]))
+
+
 def log_probs(logits: Tensor, tokens: Sequence[int]) -> Tensor:
     """[rows]: the log-probability that each row of `logits` gives to its token."""
     index = torch.tensor(tokens, dtype=torch.long, device=logits.device)
@@ -57,7 +73,11 @@ def log_probs(logits: Tensor, tokens: Sequence[int]) -> Tensor:
 def _pass(backend: Backend, pieces: list[tuple[int, Feed]], hidden: bool) -> Iterator[tuple[int, Output]]:
     with backend.lock:
         output = backend.forward([feed for _, feed in pieces], hidden=hidden)
+    return zip([index for index, _ in pieces], _split(output, [feed.outputs for _, feed in pieces]), strict=True)
+
+
+def _split(output: Output, sizes: list[int]) -> Iterator[Output]:
     row = 0
-    for index, feed in pieces:
-        rows = slice(row, row := row + feed.outputs)
-        yield index, Output(output.logits[rows], None if output.hidden is None else output.hidden[rows])
+    for size in sizes:
+        rows = slice(row, row := row + size)
+        yield Output(output.logits[rows], None if output.hidden is None else output.hidden[rows])

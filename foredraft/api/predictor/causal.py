@@ -1,4 +1,4 @@
-"""Scores on a backend: a context is prefilled once, and each sequence continues a fork of its cache."""
+"""Scores on a backend: a context is prefilled once, and each sequence continues its cache."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 from foredraft.api.backends import cached_backend
 from foredraft.api.engine import Engine
 from foredraft.api.predictor.scorer import Scorer, Scores, Segment, Template, plain_tokens, weights_version
-from foredraft.engine.backend import Backend, Cache
-from foredraft.engine.forcing import force, fork_whole, log_probs, prefill
+from foredraft.engine.backend import Backend, Cache, Output
+from foredraft.engine.forcing import branch, force, fork_whole, log_probs, prefill
 
+_TREE_ROWS = 240
 _MOST_FORKS = 32  # open at once; off the native backend, each is a copy of the context's cache
 
 
@@ -68,24 +70,48 @@ class CausalScorer(Scorer):
         return state, spared
 
     def score(self, state: _Context, segments: Sequence[Segment], fields: Collection[str]) -> Iterator[Scores]:
-        for start in range(0, len(segments), _MOST_FORKS):
+        backend, hidden = state.backend, "token_embeddings" in fields
+        for sequences, as_tree in _groups(state, [segment.tokens for segment in segments]):
             forks: list[Cache] = []
-            sequences = [segment.tokens for segment in segments[start : start + _MOST_FORKS]]
             try:
-                forks.extend(fork_whole(state.backend, state.cache, state.tokens) for _ in sequences)
-                yield from _score_forks(state, forks, sequences, fields)
+                forks.extend(
+                    fork_whole(backend, state.cache, state.tokens) for _ in sequences[: 1 if as_tree else None]
+                )
+                if as_tree:
+                    passes = branch(backend, forks[0], sequences, hidden=hidden)
+                else:
+                    passes = force(backend, forks, sequences, hidden=hidden)
+                yield from _scores(state, passes, sequences, fields)
             finally:
-                _close(state.backend, forks)
+                _close(backend, forks)
 
 
-def _score_forks(
-    state: _Context, forks: list[Cache], sequences: list[list[int]], fields: Collection[str]
+def _groups(state: _Context, sequences: list[list[int]]) -> Iterator[tuple[list[list[int]], bool]]:
+    """Runs of sequences to score together, and whether as the branches of one tree.
+
+    A tree reads the context's cache once for all of them, where a torch backend would copy it for each
+    fork. But each of its rows also scores the other branches' keys, so it is for short sequences only.
+    """
+    backend, length = state.backend, len(state.tokens)
+    longest = min(backend.headroom(length), length, _TREE_ROWS // 2) if backend.drafting == "tree" else 0
+    for as_tree, run in groupby(sequences, lambda each: len(each) <= longest and backend.undraftable.isdisjoint(each)):
+        group: list[list[int]] = []
+        for tokens in run:
+            if sum(map(len, group)) + len(tokens) > _TREE_ROWS if as_tree else len(group) == _MOST_FORKS:
+                yield group, as_tree
+                group = []
+            group.append(tokens)
+        yield group, as_tree
+
+
+def _scores(
+    state: _Context, passes: Iterator[tuple[int, Output]], sequences: list[list[int]], fields: Collection[str]
 ) -> Iterator[Scores]:
     """Each pass is cut down to `fields` at once, since a row of logits is as long as the vocabulary."""
     pieces: dict[str, list[Tensor]] = defaultdict(list)
     opening = None if state.logits is None else state.logits.log_softmax(-1)
     done = 0
-    for index, rows in force(state.backend, forks, sequences, hidden="token_embeddings" in fields):
+    for index, rows in passes:
         tokens, start, done = sequences[index], done, done + len(rows.logits)
         if "logits" in fields:
             pieces["logits"].append(rows.logits)
@@ -97,7 +123,6 @@ def _score_forks(
             following = tokens[start + 1 : done + 1]
             pieces["log_probs"].append(log_probs(rows.logits[: len(following)], following))
         if done == len(tokens):
-            _close(state.backend, [forks[index]])
             yield {field: torch.cat(pieces.pop(field)) for field in list(pieces)}
             done = 0
 
