@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from foredraft.candidates.merged import MergedDrafter
@@ -12,6 +13,7 @@ from foredraft.candidates.suffix import SuffixDrafter
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import UnsupportedModelError
 from foredraft.engine.sampler import require_count
+from foredraft.engine.step import Verified
 
 _SMALLEST_FOR_SELF = 64 << 20  # bytes of weights; below this, Python outweighs what a copy saves
 _INT4_SHARE = 18 / 64  # of 16-bit weights
@@ -38,3 +40,7 @@ class AutoDrafter(MergedDrafter):
                 self.members.append(copy)
             except (UnsupportedModelError, MemoryError) as error:
                 logging.getLogger("foredraft").info("auto drafts without an int4 copy: %s", str(error) or "no memory")
+
+    def observe(self, verified: Sequence[Verified]) -> None:
+        # Learning takes time too, which the budget can't hold back while it leaves the drafter out.
+        super().observe([entry for entry in verified if entry.prefill or entry.request in self._drafts])

@@ -50,7 +50,7 @@ def grow(guesses: Callable[[Path], Sequence[Guess]], allowance: Allowance) -> tu
     paths: list[Path] = []
     frontier: list[tuple[float, int, int, str]] = []
     path: Path = ()
-    node, prob, floor = ROOT, 1.0, min(allowance.min_prob, 0.03)
+    node, prob, floor = ROOT, 1.0, min(allowance.min_prob, 0.03 if allowance.requests == 1 else 1)
     while len(tokens) < allowance.nodes:
         if allowance.chains:
             frontier.clear()

@@ -27,6 +27,8 @@ from foredraft.engine.step import Verified
 from foredraft.engine.tree import ROOT, Tree
 
 _ROWS = 3  # the rows of a pass that cost about as much as one
+_HOPEFUL_PASS = 0.3  # of a plain step
+_NO_ROOM = 0.35  # from this `min_prob` on, a node costs most of a token, and no pass could earn its time
 _TYPICAL_GUESS = 0.35  # a cheap drafter's chance at a node that it hasn't been asked about yet
 _RUNNER_UP = 0.55  # the second choice's share of the first one's misses
 
@@ -90,6 +92,8 @@ class NeuralDrafter(DraftGrower, ABC):
         return super().propose(requests, allowance)
 
     def refine(self, drafts: Sequence[Draft], allowance: Allowance, started: float) -> None:
+        if allowance.cost is not None and allowance.min_prob >= _NO_ROOM:
+            return
         fed: dict[Draft, Branches] = {}
         try:
             fed.update((draft, self.begin(draft.request)) for draft in drafts)
@@ -149,15 +153,18 @@ class NeuralDrafter(DraftGrower, ABC):
         self, drafts: Sequence[Draft], picks: dict[Draft, dict[Path, float]], allowance: Allowance, spent: float
     ) -> bool:
         """Whether one more pass is expected to raise the step's tokens a second."""
-        if allowance.cost is None or len(picks) not in self._pass_times:
+        if allowance.cost is None:
             return True
+        # Until it has been timed, a pass is taken to be cheap: enough to be tried where it could pay,
+        # and to be spared a trial at each size of a batch that has no arithmetic to spare.
+        seconds = self._pass_times.get(len(picks), allowance.cost(0) * _HOPEFUL_PASS)
         now = [prob for draft in drafts for prob in draft.grow(allowance)[0].probs]
         then = [prob for draft in drafts for prob in self._foresee(draft, picks.get(draft, {}), allowance)]
         speed = allowance.best_count(sorted(now, reverse=True), spent)[1]
-        if allowance.best_count(sorted(then, reverse=True), spent + self._pass_times[len(picks)])[1] > speed:
+        if allowance.best_count(sorted(then, reverse=True), spent + seconds)[1] > speed:
             return True
         if () in next(iter(picks.values())):  # a bad record fades while it goes unasked, so it is tried again
-            self._pass_times[len(picks)] *= 0.998
+            self._pass_times[len(picks)] = seconds * 0.998
             self._accuracy += (0.8 - self._accuracy) / 2000
         return False
 

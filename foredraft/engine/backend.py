@@ -61,7 +61,7 @@ class Output:
 def best_tokens(scores: Tensor) -> list[int]:
     """The first argmax of each row of [rows, vocab], or NO_TOKEN."""
     if scores.is_cpu:  # NumPy's argmax is many times quicker than torch's, and stops at a NaN
-        rows = scores.numpy(force=True)
+        rows = (scores.detach() if scores.requires_grad else scores).numpy()
         tokens = rows.argmax(-1).tolist()
         return [token if rows.item(row, token) > -math.inf else NO_TOKEN for row, token in enumerate(tokens)]
     values, indices = scores.max(-1)

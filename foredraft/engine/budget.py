@@ -38,7 +38,7 @@ class Allowance:
     chains: bool = False
     """Whether the target verifies chains only."""
     min_prob: float = 0.001
-    """Beyond a request's first two, a node less likely than this is not worth proposing."""
+    """Beyond a lone request's first two, a node less likely than this is not worth proposing."""
 
     def best_count(self, probs: Sequence[float], draft_time: float) -> tuple[int, float]:
         """How many of the nodes with these `probs`, best first, give the most tokens a second,

@@ -21,7 +21,7 @@ class CostCurve:
     """
 
     def __init__(self, requests: int) -> None:
-        self._hopeful_slope = 1 / (requests + 11)  # what is unmeasured looks cheap, so it gets tried
+        self._hopeful_slope = 1 / max(requests + 2, 12)  # what is unmeasured looks cheap, so it gets tried
         self._levels: deque[float] = deque(maxlen=_RECENT)
         self._level = 0.0
         self._knots = [0]

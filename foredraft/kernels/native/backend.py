@@ -8,6 +8,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -133,9 +134,11 @@ class NativeBackend(Backend):
             plan += (*feed.tokens, *feed.nodes, *feed.parents)
             rows += feed.outputs
         listed = words(plan)
-        output = Output(_empty(rows, self.vocab_size), _empty(rows, self.shape.hidden) if hidden else None)
+        logits = np.empty((rows, self.vocab_size), np.float32)  # a pass leaves torch's slower allocator cold
+        output = Output(torch.from_numpy(logits), _empty(rows, self.shape.hidden) if hidden else None)
+        buffers = output.logits.data_ptr(), logits.size, *floats(output.hidden)
         try:
-            self._library.fd_forward(self._model, *listed.buffer_info(), *floats(output.logits), *floats(output.hidden))
+            self._library.fd_forward(self._model, *listed.buffer_info(), *buffers)
         except KeyboardInterrupt:  # it arrives when the call has returned, so the rows are in
             for feed in feeds:
                 self.crop(feed.cache, feed.cache.length)
