@@ -21,8 +21,8 @@ _OFFERED_NODES = 32
 _HOPELESS = 0.02  # below this chance a node's gain is lost in the noise of any measurement
 _PROBE_EVERY = 12
 _TOLERANCE = 0.01  # the share of time that a drafter may waste
-_SAVINGS = 24  # the most credit that it can hold, in plain steps
-_DEBT = 64  # and the most that it can owe
+_SAVINGS = 24  # the most credit that it can hold, in tokens
+_DEBT = 64  # the most that it can owe, in plain steps
 _SLOW_CALL = 3  # in plain steps
 
 
@@ -92,8 +92,8 @@ class FixedBudget(Budget):
 class MeasuredBudget(Budget):
     """Verifies the count of nodes that maximises expected tokens over measured time.
 
-    The drafter has an account, in plain steps: it earns the time that its nodes save, pays for the
-    time that it takes, and gets a small allowance. In debt it is left out. So one that doesn't
+    The drafter has an account, in tokens' worth of time: it earns the time that its nodes save, pays
+    for the time that it takes, and gets a small allowance. In debt it is left out. So one that doesn't
     pay wastes a bounded share of the run, and is still probed now and then.
     """
 
@@ -164,8 +164,8 @@ class MeasuredBudget(Budget):
         curve.record(sum(len(entry.tree) for entry in step.verified), step.verify_time)
         if margin is not None:
             accepted = sum(len(entry.path) for entry in step.verified)
-            self._credit += margin * accepted - self._charge(step.draft_time / curve(0))
-        self._credit = min(max(self._credit + _TOLERANCE, -_DEBT), _SAVINGS)
+            self._credit += margin * accepted - requests * self._charge(step.draft_time / curve(0))
+        self._credit = min(max(self._credit + requests * _TOLERANCE, -requests * _DEBT), _SAVINGS)
 
     def _charge(self, steps: float) -> float:
         """One slow call is pardoned: a warm-up, or a pause of the process. The next must be earned."""
@@ -177,8 +177,8 @@ class MeasuredBudget(Budget):
 
 
 def _gain(curve: CostCurve, probs: Sequence[float], requests: int) -> float:
-    """The plain steps that verifying nodes with these `probs` is expected to save."""
-    return sum(probs) / requests + 1 - curve(len(probs)) / curve(0)
+    """The tokens that nodes with these `probs` are expected to give, less those that their time would."""
+    return sum(probs) - requests * (curve(len(probs)) / curve(0) - 1)
 
 
 def check_budget(nodes: int) -> None:
