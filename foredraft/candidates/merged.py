@@ -66,6 +66,7 @@ class MergedDrafter(DraftGrower):
         for member in self.members:
             with blame(member, "bind"):
                 member.bind(target)
+        self.wants_hidden = any(member.wants_hidden for member in self.members)
 
     def guessers(self, requests: Sequence[Request], allowance: Allowance) -> list[list[tuple[str, Guesser]]]:
         guessers = super().guessers(requests, allowance)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -16,6 +16,9 @@ from torch import Tensor
 from foredraft.engine.errors import UnsupportedModelError
 
 Drafting = Literal["tree", "chain", "none"]
+
+Linear = Callable[[Tensor], Tensor]
+"""From float32 [rows, inputs] to float32 [rows, outputs]."""
 
 NO_TOKEN = -1
 """The best token of a row of logits that holds a NaN or no finite best."""
@@ -51,6 +54,7 @@ class Output:
 
     logits: Tensor  # [rows, vocab], float32, on the backend's device; never overwritten later
     hidden: Tensor | None = None  # [rows, hidden], the output layer's input
+    states: Tensor | None = None  # [every row fed, layers * hidden], float32: what enters the layers asked for
 
     @cached_property
     def best(self) -> list[int]:
@@ -66,6 +70,11 @@ def best_tokens(scores: Tensor) -> list[int]:
         return [token if rows.item(row, token) > -math.inf else NO_TOKEN for row, token in enumerate(tokens)]
     values, indices = scores.max(-1)
     return torch.where(values > -math.inf, indices, NO_TOKEN).tolist()
+
+
+def swiglu(rows: Tensor) -> Tensor:
+    gate, up = rows.chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up
 
 
 class Backend(ABC):
@@ -125,6 +134,23 @@ class Backend(ABC):
     def headroom(self, length: int) -> int:
         """The greatest depth that a tree may have after `length` committed tokens."""
         return self.context_limit - length - 1
+
+    def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
+        """The rows [tokens, hidden] of the embedding, or of the output layer, in float32 on the backend's device."""
+        raise UnsupportedModelError(f"the {self.name} backend has no hidden states to lend to a draft head")
+
+    def linear(self, weight: Tensor, *, gated: bool = False) -> Linear:
+        """A drafter's matrix [outputs, inputs], on this backend's quickest kernel, which may round it to 8 bits.
+
+        A gated one has its gate rows, then its up rows, and gives silu(gate) * up.
+        """
+        weight = weight.to(self.token_vectors([0]).device, torch.float32)
+
+        def apply(rows: Tensor) -> Tensor:
+            result = torch.nn.functional.linear(rows, weight)
+            return swiglu(result) if gated else result
+
+        return apply
 
     def low_bit_copy(
         self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = (), sample: Sequence[int] = ()

@@ -32,6 +32,9 @@ class CandidateGenerator:
     Nothing that it proposes can change the output, only the speed.
     """
 
+    wants_hidden = False
+    """Whether `observe` needs `Verified.hidden`. Set it by the end of `bind`."""
+
     @property
     def name(self) -> str:
         return type(self).__name__

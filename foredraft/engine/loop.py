@@ -179,7 +179,7 @@ class Loop:
             if retry and self.prefixes:
                 self.prefixes.clear()
             try:
-                return self.backend.forward(feeds)
+                return self.backend.forward(feeds, hidden=self.drafter.wants_hidden)
             except (MemoryError, torch.OutOfMemoryError):
                 continue  # leaving the handler frees the tensors that its traceback holds
         tokens = sum(feed.cache.length + len(feed.tokens) for feed in feeds)

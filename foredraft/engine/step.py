@@ -34,6 +34,12 @@ class Verified:
         return self.output.logits[self.row : self.row + 1 + len(self.tree)]
 
     @property
+    def hidden(self) -> Tensor:
+        """[1 + nodes, hidden]: what the output layer made `logits` from. Only for a drafter that `wants_hidden`."""
+        assert self.output.hidden is not None, "the drafter must set wants_hidden"
+        return self.output.hidden[self.row : self.row + 1 + len(self.tree)]
+
+    @property
     def tokens(self) -> list[int]:
         """The tokens that this step committed. Valid until the next step."""
         return self.request.tokens[self.length :]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.backend import Backend, Cache, Feed, Linear, Output
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
 from foredraft.kernels.native.library import (
@@ -24,6 +24,7 @@ from foredraft.kernels.native.library import (
     library,
     words,
 )
+from foredraft.kernels.native.linear import NativeLinear
 from foredraft.kernels.native.weights import TensorFiles, as_parts, floats, pack
 from foredraft.kernels.stock import stock_shape, tensors_of
 
@@ -119,12 +120,20 @@ class NativeBackend(Backend):
         copy.isa, copy.dtype, copy.vocab_size, copy._family = self.isa, dtype, vocab_size, self._family
         return copy
 
+    def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
+        listed, vectors = words(tokens), np.empty((len(tokens), self.shape.hidden), np.float32)
+        self._library.fd_token_vectors(self._model, output, *listed.buffer_info(), vectors.ctypes.data, vectors.size)
+        return torch.from_numpy(vectors)
+
+    def linear(self, weight: Tensor, *, gated: bool = False) -> Linear:
+        return NativeLinear(weight, gated, available_isas().index(self.isa), self.threads)
+
     def open(self, source: Any = None) -> Cache:
         if source is not None:
             raise InputError("the native backend takes token ids only, and no source")
         return _Cache(self._family, self._library.fd_open(self._model))
 
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
         plan: list[int] = []
         rows = 0
         for feed in feeds:
@@ -136,7 +145,11 @@ class NativeBackend(Backend):
         listed = words(plan)
         logits = np.empty((rows, self.vocab_size), np.float32)  # a pass leaves torch's slower allocator cold
         output = Output(torch.from_numpy(logits), _empty(rows, self.shape.hidden) if hidden else None)
-        buffers = output.logits.data_ptr(), logits.size, *floats(output.hidden)
+        if taps := words(layers):
+            fed = sum(len(feed.tokens) + len(feed.nodes) for feed in feeds)
+            output.states = _empty(fed, len(taps) * self.shape.hidden)
+        buffers: tuple[int, ...] = (output.logits.data_ptr(), logits.size, *floats(output.hidden))
+        buffers += (*taps.buffer_info(), *floats(output.states))
         try:
             self._library.fd_forward(self._model, *listed.buffer_info(), *buffers)
         except KeyboardInterrupt:  # it arrives when the call has returned, so the rows are in

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <string>
 
+#include "isas.h"
+#include "linear.h"
 #include "model.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -14,25 +16,19 @@ constexpr int64_t REFUSED = -1, NO_MEMORY = -2;
 
 thread_local std::string last_error;
 std::mutex registry_mutex;
-std::unordered_map<int64_t, std::shared_ptr<Model>> registry;
+template <class T> std::unordered_map<int64_t, std::shared_ptr<T>> registry;
 int64_t next_id = 1;
 
-// What this CPU and its operating system can run, the best last.
-const std::vector<const Isa*>& isas() {
-    static const std::vector<const Isa*> found = [] {
-        std::vector<const Isa*> list = {&ISA_PORTABLE};
-#if defined(__x86_64__)
-        if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return list;  // all such have F16C
-        list.push_back(&ISA_AVX2);
-        if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
-            !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
-            return list;
-        list.push_back(&ISA_AVX512);
-        if (__builtin_cpu_supports("avx512vnni")) list.push_back(&ISA_AVX512VNNI);
-#endif
-        return list;
-    }();
-    return found;
+template <class T> std::shared_ptr<T> enrolled(int64_t id) {
+    const std::lock_guard lock(registry_mutex);
+    require(registry<T>.count(id), "the model is freed");
+    return registry<T>[id];
+}
+
+template <class T> int64_t enrol(std::shared_ptr<T> object) {
+    const std::lock_guard lock(registry_mutex);
+    registry<T>[next_id] = std::move(object);
+    return next_id++;
 }
 
 template <class Call> int64_t guarded(Call call) {
@@ -51,19 +47,10 @@ template <class Call> int64_t guarded(Call call) {
 
 template <class Call> int64_t with_model(int64_t id, Call call) {
     return guarded([&] {
-        std::unique_lock registry_lock(registry_mutex);
-        require(registry.count(id), "the model is freed");
-        const std::shared_ptr<Model> model = registry[id];
-        registry_lock.unlock();
+        const std::shared_ptr<Model> model = enrolled<Model>(id);
         const std::lock_guard lock(model->shared->mutex);
         return call(*model, model->shared->caches);
     });
-}
-
-int64_t enrol(std::shared_ptr<Model> model) {
-    const std::lock_guard lock(registry_mutex);
-    registry[next_id] = std::move(model);
-    return next_id++;
 }
 
 int bounded(int64_t value, int64_t low, int64_t high, const char* message) {
@@ -98,9 +85,31 @@ EXPORT int64_t fd_create(int64_t isa, int64_t threads, const int64_t* sizes, int
     });
 }
 
-EXPORT int64_t fd_free(int64_t model) {
+// Frees a model or a lone matrix.
+EXPORT int64_t fd_free(int64_t id) {
     const std::lock_guard lock(registry_mutex);
-    return registry.erase(model);
+    return registry<Model>.erase(id) + registry<Linear>.erase(id);
+}
+
+EXPORT int64_t fd_create_linear(int64_t isa, int64_t threads, const Part* weight, int64_t inputs, int64_t outputs,
+                                int64_t gated) {
+    return guarded([&] {
+        require(fd_isa(isa), "this CPU lacks that instruction set");
+        require(weight, "the weight is missing");
+        const char* range = "one of its sizes is out of range";
+        return enrol(std::make_shared<Linear>(*isas()[isa], *weight, bounded(inputs, 1, 1 << 20, range),
+                                              bounded(outputs, 1, 1 << 24, range), gated, bounded(threads, 1, 1024, range)));
+    });
+}
+
+EXPORT int64_t fd_apply(int64_t linear, const float* in, int64_t in_count, float* out, int64_t out_count) {
+    return guarded([&] { enrolled<Linear>(linear)->apply(in, in_count, out, out_count); });
+}
+
+// The rows of the embedding, or of the output layer, for `tokens`.
+EXPORT int64_t fd_token_vectors(int64_t model, int64_t output, const int64_t* tokens, int64_t count, float* out,
+                                int64_t out_count) {
+    return with_model(model, [&](Model& m, CachePool&) { m.token_vectors(output, list_of(tokens, count), out, out_count); });
 }
 
 EXPORT int64_t fd_set_matrix(int64_t model, int64_t layer, int64_t role, const Part* parts, int64_t count,
@@ -120,9 +129,11 @@ EXPORT int64_t fd_low_bit_copy(int64_t model, int64_t format, int64_t vocab, con
 }
 
 EXPORT int64_t fd_forward(int64_t model, const int64_t* words, int64_t count, float* logits, int64_t logit_count,
-                          float* hidden, int64_t hidden_count) {
+                          float* hidden, int64_t hidden_count, const int64_t* layers, int64_t layer_count, float* states,
+                          int64_t state_count) {
     return with_model(model, [&](Model& m, CachePool&) {
-        m.forward(list_of(words, count).data(), count, logits, logit_count, hidden, hidden_count);
+        const Taps taps = {list_of(layers, layer_count), states, state_count};
+        m.forward(list_of(words, count).data(), count, logits, logit_count, hidden, hidden_count, taps);
     });
 }
 

@@ -22,6 +22,8 @@ class Forward {
         team.wait();
         for (int index = 0; index < shape.layers; index++) {
             const Layer& layer = weights.layers[index];
+            for (int tap = 0; tap < pass.tap_count; tap++)
+                if (pass.taps[tap] == index) for_my(rows, [&](int row) { copy_state(row, tap); });
             if (layer.skipped) continue;
             const Matrix* m = layer.matrices;
             project(m[QKV], rows, normed(layer.attention_norm), pass.qkv, SET, index * ROLES + QKV);
@@ -59,16 +61,18 @@ class Forward {
     }
 
     void embed(int row) {
-        const int token = pass.rows[row].token;
-        for (int i = 0; i < shape.hidden; i++)
-            pass.residual[row * hidden_stride + i] =
-                float_weights_at(weights.embedding, token / COLUMNS, i, token / LANES % 2)[token % LANES];
+        unpack(weights.embedding, pass.rows[row].token, pass.residual + row * hidden_stride);
         float* rotation = pass.rotations + int64_t(row) * shape.rotary;
         for (int i = 0; i < shape.rotary / 2; i++) {
             const float angle = float(pass.rows[row].position) * weights.inv_freq[i];  // in fp32, as transformers has it
             rotation[i] = __builtin_cosf(angle) * shape.rope_scale;
             rotation[shape.rotary / 2 + i] = __builtin_sinf(angle) * shape.rope_scale;
         }
+    }
+
+    void copy_state(int64_t row, int tap) {
+        float* to = pass.states + (row * pass.tap_count + tap) * shape.hidden;
+        __builtin_memcpy(to, pass.residual + row * hidden_stride, 4 * shape.hidden);
     }
 
     void project(const Matrix& m, int rows, Source source, float* out, Finish finish, int index) {
@@ -139,10 +143,10 @@ class Forward {
 };
 
 void forward(const Weights& weights, const Pass& pass) {
-#ifdef _OPENMP
-#pragma omp parallel num_threads(pass.threads)
-    Forward(weights, pass, Team(omp_get_thread_num(), omp_get_num_threads(), pass.counters, pass.threads)).run();
-#else
-    Forward(weights, pass, Team(0, 1, pass.counters, pass.threads)).run();
-#endif
+    as_team(pass.threads, pass.counters, [&](Team team) { Forward(weights, pass, team).run(); });
+}
+
+void apply(const Matrix& m, const Input& input, int rows, float* out, Counter* counters, int threads) {
+    for (int row = 0; row < rows; row++) quantise_row(input, row, m.inputs);
+    as_team(threads, counters, [&](Team team) { multiply(team, {m, input, rows, out, m.outputs, SET}); });
 }

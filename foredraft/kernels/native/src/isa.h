@@ -107,6 +107,9 @@ struct Pass {
     int64_t scratch_floats, score_stride;
     Counter* counters;                   // zeros: [stage][threads]
     float *logits, *hidden;              // [outputs][their size]; hidden may be null
+    const int64_t* taps;                 // the layers whose inputs go to `states`
+    int tap_count;
+    float* states;                       // [rows][taps][hidden]
     float** moments;                     // null, or for each matrix the sums of its inputs and of their squares
 };
 
@@ -116,6 +119,10 @@ struct Isa {
     const char* name;
     int lanes, tile_rows;
     void (*forward)(const Weights&, const Pass&);
+    // out [rows][outputs] = input times an integer matrix. `counters` has two zeros a thread.
+    void (*apply)(const Matrix&, const Input&, int rows, float* out, Counter* counters, int threads);
+    // The weights of one output of a matrix that isn't gated.
+    void (*unpack)(const Matrix&, int output, float* weights);
     // `means` and `variances` describe each input; with them `to` needs a bias, which is corrected.
     void (*quantise)(const Matrix& from, const Matrix& to, const float* means, const float* variances, int threads);
     uint64_t (*checksum)(const uint8_t* data, int64_t size);

@@ -178,3 +178,18 @@ INLINE Floats float_weights_at(const Matrix& m, int panel, int input, int vector
     if (m.format == F16) return weights_at<F16>(block, input % BLOCK, vector);
     return weights_at<BF16>(block, input % BLOCK, vector);
 }
+
+void unpack(const Matrix& m, int output, float* weights) {
+    const int panel = output / COLUMNS, column = output % COLUMNS;
+    for (int i = 0; i < m.inputs; i++) {
+        if (m.format != I8 && m.format != I4) {
+            weights[i] = float_weights_at(m, panel, i, column / LANES)[column % LANES];
+            continue;
+        }
+        const uint8_t* block = m.data + panel * m.panel_bytes + i / BLOCK * block_bytes(m.format, COLUMNS);
+        const int k = i % BLOCK, step = k / (m.format == I8 ? 4 : 8);
+        const int byte = block[2 * COLUMNS + 4 * (step * COLUMNS + column) + k % 4];
+        const int level = m.format == I8 ? byte - 128 : (k % 8 < 4 ? byte & 15 : byte >> 4) - 8;
+        weights[i] = float(level) * load_halves(block + column / LANES * 2 * LANES)[column % LANES];
+    }
+}

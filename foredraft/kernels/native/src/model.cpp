@@ -64,13 +64,16 @@ int64_t Model::weight_bytes() const {
 }
 
 void Model::forward(const int64_t* words, int64_t count, float* logits, int64_t logit_count, float* hidden,
-                    int64_t hidden_count, float** moments) {
+                    int64_t hidden_count, const Taps& taps, float** moments) {
     require_complete();
     const Shape& s = shape();
     Plan plan(s, isa.tile_rows, shared->caches, words, count);
     const int64_t rows = plan.rows.size(), outputs = plan.output_rows.size();
     require(logit_count == outputs * weights.head.outputs && (logits || !outputs), "the logits have the wrong size");
     require(!hidden || hidden_count == outputs * s.hidden, "the hidden states have the wrong size");
+    for (int64_t layer : taps.layers) layer_at(layer);
+    require(taps.count == rows * int64_t(taps.layers.size()) * s.hidden && (taps.states || !taps.count),
+            "the layers' states have the wrong size");
     if (!rows) return;
 
     // The padding of a buffer's rows is never written, so it stays zero: each keeps one stride.
@@ -106,9 +109,20 @@ void Model::forward(const int64_t* words, int64_t count, float* logits, int64_t 
     pass.counters = counters.data();
     pass.logits = logits;
     pass.hidden = hidden;
+    pass.taps = taps.layers.data();
+    pass.tap_count = int(taps.layers.size());
+    pass.states = taps.states;
     pass.moments = moments;
     isa.forward(weights, pass);
     plan.commit();
+}
+
+void Model::token_vectors(bool output, const std::vector<int64_t>& tokens, float* out, int64_t count) const {
+    require_complete();
+    const Matrix& m = output ? weights.head : weights.embedding;
+    require(count == int64_t(tokens.size()) * m.inputs && (out || !count), "the vectors have the wrong size");
+    for (int64_t token : tokens) require(0 <= token && token < m.outputs, "a token id is out of range");
+    for (size_t i = 0; i < tokens.size(); i++) isa.unpack(m, int(tokens[i]), out + i * m.inputs);
 }
 
 // For each matrix, then the head: the sums of its inputs over the sample, then of their squares.
@@ -126,7 +140,7 @@ std::vector<std::vector<float>> Model::moments_of(const std::vector<int64_t>& sa
     words.insert(words.end(), sample.begin(), sample.end());
     words[0] = shared->caches.open();
     try {
-        forward(words.data(), words.size(), logits.data(), logits.size(), nullptr, 0, places.data());
+        forward(words.data(), words.size(), logits.data(), logits.size(), nullptr, 0, {}, places.data());
     } catch (...) {
         shared->caches.close(words[0]);
         throw;

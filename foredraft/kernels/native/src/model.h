@@ -10,6 +10,13 @@
 enum { EMBEDDING = ROLES, HEAD };
 enum Vector { ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM, FINAL_NORM, INV_FREQ };
 
+// Where a pass copies what enters some layers, for all its rows.
+struct Taps {
+    std::vector<int64_t> layers;
+    float* states = nullptr;  // [rows][layers][hidden]
+    int64_t count = 0;
+};
+
 class Model {
   public:
     Model(const Isa& isa, const Shape& shape, const int64_t* windows, int threads);
@@ -19,7 +26,8 @@ class Model {
     void set_vector(int64_t layer, int64_t which, const float* values, int64_t count);
     // See Plan for `words`. The two outputs come with the number of floats that they have room for.
     void forward(const int64_t* words, int64_t count, float* logits, int64_t logit_count, float* hidden,
-                 int64_t hidden_count, float** moments = nullptr);
+                 int64_t hidden_count, const Taps& taps = {}, float** moments = nullptr);
+    void token_vectors(bool output, const std::vector<int64_t>& tokens, float* out, int64_t count) const;
     // A copy in I8 or I4 that shares the caches and the embedding. If there is a `sample` of text,
     // the rounding is fitted to the activations that it causes.
     std::shared_ptr<Model> low_bit_copy(int64_t format, int64_t vocab, const std::vector<int64_t>& skipped,

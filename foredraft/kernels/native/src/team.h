@@ -51,3 +51,13 @@ class Team {
     Counter *arrivals, *stage;
     int stride, expected = 0;
 };
+
+// Runs body(team) on each of up to `threads` threads.
+template <class Body> void as_team(int threads, Counter* counters, Body body) {
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+    body(Team(omp_get_thread_num(), omp_get_num_threads(), counters, threads));
+#else
+    body(Team(0, 1, counters, threads));
+#endif
+}
