@@ -1,0 +1,1 @@
+"""Trains a draft head for a model, from the model's own text."""
