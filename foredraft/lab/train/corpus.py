@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,6 +23,15 @@ CHOICES = 8
 """How many of the target's best tokens are kept at each position."""
 
 
+class Answer(NamedTuple):
+    """One request of a shard."""
+
+    tokens: Tensor
+    hidden: Tensor
+    choices: Tensor
+    scores: Tensor
+
+
 @dataclass
 class Shard:
     """Some finished requests. A row is a generated token; the rows of each request are side by side."""
@@ -31,6 +41,11 @@ class Shard:
     hidden: Tensor  # [rows, hidden]: the state that the token was chosen from
     choices: Tensor  # [rows, CHOICES]: the best tokens there, best first
     scores: Tensor  # [rows, CHOICES]: their logits, less the best one
+
+    def answers(self) -> list[Answer]:
+        rows = self.sizes[:, 1].tolist()
+        texts = self.tokens.long().split(self.sizes.sum(1).tolist())
+        return list(map(Answer, texts, self.hidden.split(rows), self.choices.split(rows), self.scores.split(rows)))
 
     def save(self, path: Path) -> None:
         with atomic_write(path) as temporary:

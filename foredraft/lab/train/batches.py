@@ -1,0 +1,89 @@
+"""Turns stored answers into a head's inputs and the target's verdicts on them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from foredraft.candidates.head.matches import LONGEST, Matches
+from foredraft.lab.train.corpus import Answer, Shard
+
+BATCH_ROWS = 384
+_SHUFFLED_BYTES = 256 << 20
+
+
+@dataclass
+class Batch:
+    """A row is a generated token, from which the head must guess the next one."""
+
+    hidden: Tensor  # [rows, hidden]: the state that the token was chosen from
+    tokens: Tensor  # [rows]
+    copies: Tensor  # [rows]: what `Matches` would copy next
+    kinds: Tensor  # [rows]: and by which kind of match
+    words: Tensor  # [words]: every token of the batch's texts, once
+    seen: Tensor  # [rows, words]: whether it is in the text up to the row
+    goes_on: Tensor  # [rows]: whether the next row is the same answer's next token
+    next_hidden: Tensor  # [rows, hidden]
+    choices: Tensor  # [rows, CHOICES]: the target's best next tokens, best first
+    scores: Tensor  # [rows, CHOICES]
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer]) -> Batch:
+        words = torch.cat([answer.tokens for answer in answers]).unique()
+        parts = [_rows(answer, words) for answer in answers]
+        return cls(words=words, **{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+    def to(self, device: torch.device) -> Batch:
+        return Batch(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+
+
+def _rows(answer: Answer, words: Tensor) -> dict[str, Tensor]:
+    text, size = answer.tokens.tolist(), len(answer.tokens)
+    start = size - len(answer.hidden)
+    matches, found = Matches(start), []
+    for end in range(start + 1, size):
+        matches.index(text, end)
+        found.append(matches.after(tuple(text[max(end - LONGEST, 0) : end])))
+    places = torch.arange(start, size - 1)
+    first_places = torch.full_like(words, size)
+    first_places.scatter_reduce_(0, torch.searchsorted(words, answer.tokens), torch.arange(size), "amin")
+    copies, kinds = torch.tensor(found).unbind(1)
+    return {
+        "hidden": answer.hidden[:-1].float(),
+        "tokens": answer.tokens[start:-1],
+        "copies": copies,
+        "kinds": kinds,
+        "seen": first_places <= places[:, None],
+        "goes_on": places < size - 2,
+        "next_hidden": answer.hidden[1:].float(),
+        "choices": answer.choices[1:].long(),
+        "scores": answer.scores[1:].float(),
+    }
+
+
+def batches(answers: Sequence[Answer]) -> Iterator[Batch]:
+    """Whole answers, in order, about BATCH_ROWS rows at a time."""
+    group: list[Answer] = []
+    for answer in answers:
+        group.append(answer)
+        if sum(len(each.hidden) for each in group) >= BATCH_ROWS:
+            yield Batch.of(group)
+            group = []
+    if group:
+        yield Batch.of(group)
+
+
+def shuffled(shards: Sequence[Path], rng: random.Random) -> Iterator[Batch]:
+    """Pass after pass over the shards, of which a bounded number are in memory at once."""
+    held = max(_SHUFFLED_BYTES // max(path.stat().st_size for path in shards), 1)
+    while True:
+        order = rng.sample(shards, len(shards))
+        for first in range(0, len(order), held):
+            answers = [answer for path in order[first : first + held] for answer in Shard.load(path).answers()]
+            rng.shuffle(answers)
+            yield from batches(answers)
