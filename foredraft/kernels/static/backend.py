@@ -63,6 +63,10 @@ class StaticBackend(Backend):
             for bucket in buckets:
                 self._step([], bucket)
 
+    def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
+        self._check_tokens([list(tokens)])
+        return (self.weights.head.weight if output else self.weights.embedding)[self._indices(tokens)].float()
+
     def open(self, source: Any = None) -> Cache:
         if source is not None:
             raise UnsupportedModelError("the static backend takes only tokens; use the transformers one")

@@ -11,6 +11,7 @@ from torch import Tensor
 from foredraft.engine.backend import Backend, Cache, Feed, Output
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.transformers.architectures import UNLIMITED, Architecture
+from foredraft.kernels.transformers.parts import token_table
 from foredraft.kernels.transformers.pooled import PooledRunner
 from foredraft.kernels.transformers.runner import Runner
 from foredraft.kernels.transformers.source import Source, encode
@@ -40,6 +41,11 @@ class TransformersBackend(Backend):
         """Whether the model is still as it was. It runs on the model's own weights, so those may change."""
         return (model.device, model.dtype) == self._placement and Architecture.of(model) == self.architecture
 
+    def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
+        table = token_table(self.model, output)
+        _check_tokens(tokens, len(table))
+        return table[torch.tensor(tokens, dtype=torch.long, device=table.device)].to(self.device, torch.float32)
+
     @torch.no_grad()
     def open(self, source: Any = None) -> Cache:
         encodes = self.model.config.is_encoder_decoder
@@ -64,9 +70,7 @@ class TransformersBackend(Backend):
         for node, parent in enumerate(feed.parents, pending):
             if not -1 <= parent < node or (self.drafting != "tree" and parent != node - 1):
                 raise InputError(f"node {node} can't have parent {parent} where drafting is {self.drafting!r}")
-        for token in (*feed.tokens, *feed.nodes):  # on a GPU, a bad index would end the process's use of it
-            if not 0 <= token < self.vocab_size:
-                raise InputError(f"token {token} is not an id from 0 to {self.vocab_size - 1}")
+        _check_tokens((*feed.tokens, *feed.nodes), self.vocab_size)
 
     def keep(self, cache: Any, path: Sequence[int]) -> None:
         self._select(cache, cache.length, path)
@@ -121,6 +125,12 @@ class TransformersBackend(Backend):
         if not isinstance(self._runner, PooledRunner):
             raise UnsupportedModelError(f"the cache of {self.model.config.model_type} is not plain keys and values")
         return self._runner
+
+
+def _check_tokens(tokens: Sequence[int], size: int) -> None:
+    for token in tokens:  # on a GPU, a bad index would end the process's use of it
+        if not 0 <= token < size:
+            raise InputError(f"token {token} is not an id from 0 to {size - 1}")
 
 
 def _join(blocks: Sequence[Tensor]) -> Tensor:

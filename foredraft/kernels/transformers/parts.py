@@ -1,0 +1,33 @@
+"""Finds the parts of a model that a draft head borrows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foredraft.engine.errors import UnsupportedModelError
+
+_PLAIN = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def token_table(model: Any, output: bool) -> Tensor:
+    """The weight [vocab, hidden] of the decoder's embedding, or of the output layer."""
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
+    try:
+        module = model.get_output_embeddings() if output else decoder.get_input_embeddings()
+    except NotImplementedError:
+        module = None
+    weight: Any = getattr(module, "weight", None)
+    if module is None:
+        flaw = f"{type(model).__name__} has none; use another drafter"
+    elif type(weight) not in (nn.Parameter, Tensor) or weight.dtype not in _PLAIN:
+        flaw = "it is quantised or sharded; load that layer as it is, or use another drafter"
+    elif weight.is_meta:
+        flaw = "it is offloaded; keep that layer in memory, or use another drafter"
+    else:
+        return weight.detach()
+    raise UnsupportedModelError(
+        f"a draft head reads the model's {'output layer' if output else 'embedding'}, but {flaw}"
+    )

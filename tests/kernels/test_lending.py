@@ -1,0 +1,85 @@
+"""What backends lend to draft heads is what transformers and torch compute."""
+
+import pytest
+import torch
+from torch import nn
+
+from foredraft.engine.backend import swiglu
+from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.kernels.native.backend import NativeBackend
+from foredraft.kernels.static.backend import StaticBackend
+from foredraft.kernels.transformers.backend import TransformersBackend
+from tests import zoo
+from tests.support import tiny_llama
+
+BACKENDS = {"native": NativeBackend.from_model, "static": StaticBackend, "transformers": TransformersBackend}
+TOKENS = [258, 0, 17, 17, 130]
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(("dtype", "tied"), [(torch.float32, False), (torch.bfloat16, True), (torch.float16, False)])
+def test_token_vectors_are_the_rows_of_the_two_tables(name, dtype, tied):
+    model = tiny_llama(tie_word_embeddings=tied).to(dtype)
+    backend = BACKENDS[name](model)
+    for output, module in ((False, model.model.embed_tokens), (True, model.lm_head)):
+        vectors = backend.token_vectors(TOKENS, output=output)
+        assert vectors.dtype == torch.float32 and not vectors.requires_grad
+        assert torch.equal(vectors, module.weight[TOKENS].float())
+        assert torch.equal(backend.token_vectors(range(259), output=output), module.weight.float())
+        assert backend.token_vectors([], output=output).shape == (0, 48)
+        for token in (-1, 259):
+            with pytest.raises(InputError, match="token"):
+                backend.token_vectors([token], output=output)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("int8", 0.01), ("int4", 0.15)])
+def test_a_low_bit_copy_lends_its_rounded_output_layer(dtype, error):
+    model = tiny_llama()
+    vectors = NativeBackend.from_model(model).low_bit_copy(dtype).token_vectors(range(259), output=True)
+    assert 0 < (vectors - model.lm_head.weight).norm() < error * model.lm_head.weight.norm()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llava", "t5", "whisper", "mamba"])
+def test_other_architectures_lend_their_decoders_tables(name):
+    model = zoo.shared(name)
+    backend = TransformersBackend(model)
+    assert torch.equal(backend.token_vectors(TOKENS), model.get_input_embeddings().weight[TOKENS])
+    assert torch.equal(backend.token_vectors(TOKENS, output=True), model.get_output_embeddings().weight[TOKENS])
+
+
+def test_a_decoder_with_its_own_vocabulary_lends_that_one():
+    model = zoo.build("marian", share_encoder_decoder_embeddings=False, tie_word_embeddings=False)
+    assert torch.equal(
+        TransformersBackend(model).token_vectors(TOKENS), model.model.decoder.embed_tokens.weight[TOKENS]
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.lm_head.to("meta"), "offloaded"),
+        (lambda model: setattr(model.lm_head, "weight", nn.Parameter(torch.ones(259, 48).char(), False)), "quantised"),
+        (lambda model: model.lm_head.to(torch.float8_e4m3fn), "quantised"),
+        (lambda model: delattr(model.lm_head, "weight"), "quantised"),
+        (lambda model: setattr(model, "get_output_embeddings", lambda: None), "LlamaForCausalLM has none"),
+    ],
+)
+def test_a_table_that_cannot_be_read_is_refused(spoil, message):
+    backend = TransformersBackend(model := tiny_llama())
+    spoil(model)
+    with pytest.raises(UnsupportedModelError, match=f"output layer, but .*{message}"):
+        backend.token_vectors([0], output=True)
+    assert backend.token_vectors([0]).shape == (1, 48)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_lent_matrix_multiplies_as_torch_does(name, gated):
+    backend, generator = BACKENDS[name](tiny_llama()), torch.Generator().manual_seed(0)
+    for outputs, inputs, rows in ((2, 40, 9), (70, 48, 3), (128, 256, 1), (258, 100, 41), (16, 32, 0)):
+        weight = torch.randn(outputs, inputs, generator=generator).bfloat16()
+        x = torch.randn(inputs, rows, generator=generator).T  # not contiguous
+        wanted = swiglu(x @ weight.float().T) if gated else x @ weight.float().T
+        result = backend.linear(weight, gated=gated)(x)
+        assert result.shape == wanted.shape
+        assert (result - wanted).norm() <= (0.03 if name == "native" else 1e-5) * wanted.norm()
