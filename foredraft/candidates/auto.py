@@ -6,12 +6,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from foredraft.candidates.head.finding import head_drafter, shelved_head
 from foredraft.candidates.merged import MergedDrafter
 from foredraft.candidates.recycle import RecycleDrafter
 from foredraft.candidates.self_draft import SelfDrafter
 from foredraft.candidates.suffix import SuffixDrafter
-from foredraft.engine.drafter import Target
-from foredraft.engine.errors import UnsupportedModelError
+from foredraft.engine.drafter import CandidateGenerator, Target
+from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.sampler import require_count
 from foredraft.engine.step import Verified
 
@@ -20,27 +21,40 @@ _INT4_SHARE = 18 / 64  # of 16-bit weights
 
 
 class AutoDrafter(MergedDrafter):
-    """`suffix+recycle`, and `self` too where the backend has it and its copy fits in `max_copy_mb`."""
+    """`suffix+recycle`, a head if one was trained for the model, and `self` where the backend has it and its copy
+    fits in `max_copy_mb`. `head` may name another head, or be false for none."""
 
     name = "auto"
 
-    def __init__(self, table: str | Path | None = None, max_copy_mb: int = 5000) -> None:
+    def __init__(
+        self, table: str | Path | None = None, max_copy_mb: int = 5000, head: str | Path | bool = True
+    ) -> None:
         require_count("max_copy_mb", max_copy_mb, 0)
-        super().__init__([SuffixDrafter(), RecycleDrafter(table)])
-        self.max_copy_mb = max_copy_mb
+        if not isinstance(head, (str, Path, bool)):
+            raise InputError(f"head must be a folder, or false for no head, not {head!r}")
+        named = [] if isinstance(head, bool) else [head_drafter(head)]
+        super().__init__([SuffixDrafter(), RecycleDrafter(table), *named])
+        self.max_copy_mb, self._search, self._fixed = max_copy_mb, head is True, len(self.members)
 
     def bind(self, target: Target) -> None:
-        del self.members[2:]  # a copy of an earlier target
+        del self.members[self._fixed :]  # an earlier target's
         super().bind(target)
+        found = shelved_head(target) if self._search else None, self._copy(target)
+        self.members += [member for member in found if member]
+        self.wants_hidden = any(member.wants_hidden for member in self.members)
+
+    def _copy(self, target: Target) -> CandidateGenerator | None:
         size = getattr(target.backend, "weight_bytes", 0)
         if size >= _SMALLEST_FOR_SELF and size * _INT4_SHARE <= self.max_copy_mb * 1e6:
             try:
                 copy = SelfDrafter()
                 copy.bind(target)
-                self.members.append(copy)
+                return copy
             except (UnsupportedModelError, MemoryError) as error:
                 logging.getLogger("foredraft").info("auto drafts without an int4 copy: %s", str(error) or "no memory")
+        return None
 
-    def observe(self, verified: Sequence[Verified]) -> None:
+    def lessons(self, member: CandidateGenerator, verified: Sequence[Verified]) -> Sequence[Verified]:
         # Learning takes time too, which the budget can't hold back while it leaves the drafter out.
-        super().observe([entry for entry in verified if entry.prefill or entry.request in self._drafts])
+        # A head only keeps a row, and can't draft the next step without it.
+        return verified if member.wants_hidden else [e for e in verified if e.prefill or e.request in self._drafts]

@@ -12,6 +12,7 @@ from torch import Tensor
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.engine.request import Request
+from foredraft.engine.sampler import Sampler
 from foredraft.engine.tree import ROOT, Tree
 
 Path = tuple[int, ...]
@@ -38,11 +39,14 @@ class NodeDrafter(CandidateGenerator, ABC):
 
     def _tree(self, guesser: Guesser, allowance: Allowance) -> Tree:
         name = self.name
-        return grow(lambda path: [(chance, token, name) for token, chance in guesser(path).items()], allowance)[0]
+        return grow(lambda path, _: [(p, token, name) for token, p in guesser(path).items()], allowance)[0]
 
 
-def grow(guesses: Callable[[Path], Sequence[Guess]], allowance: Allowance) -> tuple[Tree, list[Path]]:
-    """The likeliest nodes that are worth offering, best first, and the path of each."""
+def grow(guesses: Callable[[Path, float], Sequence[Guess]], allowance: Allowance) -> tuple[Tree, list[Path]]:
+    """The likeliest nodes that are worth offering, best first, and the path of each.
+
+    `guesses` is given a path, and the chance that the target gets that far.
+    """
     tokens: list[int] = []
     parents: list[int] = []
     probs: list[float] = []
@@ -54,7 +58,7 @@ def grow(guesses: Callable[[Path], Sequence[Guess]], allowance: Allowance) -> tu
     while len(tokens) < allowance.nodes:
         if allowance.chains:
             frontier.clear()
-        for chance, token, source in guesses(path):
+        for chance, token, source in guesses(path, prob):
             if prob * chance >= floor:
                 heapq.heappush(frontier, (-prob * min(chance, 1.0), node, token, source))
         if len(tokens) >= 2:
@@ -104,3 +108,13 @@ def softmax(best: Sequence[tuple[int, float]], temperature: float) -> Chances:
     weights = [math.exp((score - best[0][1]) / temperature) for _, score in best]
     total = sum(weights)
     return {token: weight / total for (token, _), weight in zip(best, weights, strict=True)}
+
+
+def given_noise(chances: Chances, sampler: Sampler, position: int, size: int) -> Chances:
+    """The coming draw is argmax(p / noise), and its noise is known: tokens with little are likelier."""
+    if not chances:
+        return chances
+    noise = sampler.log_noise(position, size).numpy(force=True)
+    odds = {token: chance * math.exp(-noise.item(token)) for token, chance in chances.items()}
+    total = sum(odds.values()) + 3 * max(1 - sum(chances.values()), 0.01)  # the tokens that it doesn't know
+    return {token: odd / total for token, odd in odds.items()}

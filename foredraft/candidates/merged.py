@@ -82,6 +82,10 @@ class MergedDrafter(DraftGrower):
                 ours += theirs
         return guessers
 
+    def lessons(self, member: CandidateGenerator, verified: Sequence[Verified]) -> Sequence[Verified]:
+        """The part of a step that a member is shown."""
+        return verified
+
     def refine(self, drafts: Sequence[Draft], allowance: Allowance, started: float) -> None:
         for member in self.members:
             if isinstance(member, DraftGrower):
@@ -89,10 +93,10 @@ class MergedDrafter(DraftGrower):
                     member.refine(drafts, allowance, started)
 
     def observe(self, verified: Sequence[Verified]) -> None:
-        super().observe(verified)
         for member in self.members:
             with blame(member, "observe"):
-                member.observe(verified)
+                member.observe(self.lessons(member, verified))
+        super().observe(verified)
 
     def release(self, request: Request) -> None:
         super().release(request)

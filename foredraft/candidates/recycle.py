@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from foredraft.candidates.guesses import Chances, Guesser, NodeDrafter, softmax, top_tokens
+from foredraft.candidates.guesses import Guesser, NodeDrafter, given_noise, softmax, top_tokens
 from foredraft.candidates.table import SuccessorTable, blend
 from foredraft.candidates.table_file import load_table, save_table
 from foredraft.engine.drafter import Target
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import Sampler, require, require_count
+from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Verified
 
 # By context length: the doubt of what this request has shown, and of what others have.
@@ -63,7 +62,7 @@ class RecycleDrafter(NodeDrafter):
         if sampler.greedy:
             return lambda path: blend(tail + path, levels)
         size, position = self._vocab_size, len(request.tokens)
-        return lambda path: _given_noise(blend(tail + path, levels), sampler, position + len(path), size)
+        return lambda path: given_noise(blend(tail + path, levels), sampler, position + len(path), size)
 
     def observe(self, verified: Sequence[Verified]) -> None:
         for entry in verified:
@@ -82,13 +81,3 @@ class RecycleDrafter(NodeDrafter):
         table = self._own.pop(request, None)
         if table and not request.private:
             self._shared.absorb(table)
-
-
-def _given_noise(chances: Chances, sampler: Sampler, position: int, size: int) -> Chances:
-    """The coming draw is argmax(p / noise), and its noise is known: tokens with little are likelier."""
-    if not chances:
-        return chances
-    noise = sampler.log_noise(position, size).numpy(force=True)
-    odds = {token: chance * math.exp(-noise.item(token)) for token, chance in chances.items()}
-    total = sum(odds.values()) + 3 * max(1 - sum(chances.values()), 0.01)  # the tokens that it doesn't know
-    return {token: odd / total for token, odd in odds.items()}

@@ -31,6 +31,7 @@ _BUILT_IN = {
     "recycle": "recycle.RecycleDrafter",
     "self": "self_draft.SelfDrafter",
 }
+_WITH_A_NAME = {"model": "model.ModelDrafter", "head": "head.finding.head_drafter"}
 
 
 def check_spec(draft: Draft) -> None:
@@ -65,9 +66,8 @@ def with_parameter(spec: str, key: str, value: str) -> str | None:
 
 def has_plugin(spec: str) -> bool:
     """Whether any part of a spec is a file's or another package's."""
-    return any(
-        part.name not in (*_BUILT_IN, "none") and not part.name.startswith("model:") for part in parse_spec(spec)
-    )
+    ours = (*_BUILT_IN, *_WITH_A_NAME, "none")
+    return any(part.name.partition(":")[0] not in ours for part in parse_spec(spec))
 
 
 def plugin_files(spec: str) -> list[Path]:
@@ -121,22 +121,23 @@ def _factory(name: str) -> Any:
         return NoDrafter
     if name in _BUILT_IN:
         return _built_in(_BUILT_IN[name])
-    if name.startswith("model:") and (model := name.removeprefix("model:").strip()):
-        return partial(_built_in("model.ModelDrafter"), model)
+    kind, _, which = name.partition(":")
+    if kind in _WITH_A_NAME and which.strip():
+        return partial(_built_in(_WITH_A_NAME[kind]), which.strip())
     if path := _plugin_file(name):
         return _from_file(path, name.rpartition(":")[2])
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if name in installed.names:
         with _loading(name):
             return installed[name].load()
-    names = ["none", *_BUILT_IN, *sorted(installed.names), "model:NAME", "FILE.py:Class"]
+    names = ["none", *_BUILT_IN, *sorted(installed.names), "model:NAME", "head:DIR", "FILE.py:Class"]
     guess = [f"{name}:Class"] if name.endswith(".py") else get_close_matches(name, names, 1)
     advice = f"did you mean {guess[0]}? " if guess else ""
     raise InputError(f"unknown drafter {name!r}; {advice}the choices are {', '.join(names)}")
 
 
 def _built_in(dotted: str) -> Any:
-    module, _, name = dotted.partition(".")
+    module, _, name = dotted.rpartition(".")
     return getattr(import_module(f"foredraft.candidates.{module}"), name)
 
 

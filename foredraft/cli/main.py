@@ -14,7 +14,7 @@ from foredraft import __version__
 from foredraft.cli.terminal import library_noise, note
 from foredraft.engine.errors import ForedraftError
 
-COMMANDS = ("generate", "chat", "bench", "replay", "score", "serve", "check", "warm")
+COMMANDS = ("generate", "chat", "bench", "replay", "score", "serve", "train", "check", "warm")
 """Each is a module here with `add_arguments` and `run`, and a docstring for its help."""
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141

@@ -27,18 +27,23 @@ def count(least: int) -> Callable[[str], int]:
     return parse
 
 
-def add_model_options(parser: ArgumentParser, many_drafts: bool = False) -> None:
-    """With `many_drafts`, `args.draft` is a list, or None if the flag is absent."""
+def add_model_options(
+    parser: ArgumentParser, many_drafts: bool = False, drafts: bool = True, device: str = "cpu"
+) -> None:
+    """With `many_drafts`, `args.draft` is a list, or None if the flag is absent. Without `drafts` it is None."""
     add = parser.add_argument_group("model").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
-    specs = "auto, none, lookup, suffix, recycle, self, model:NAME or FILE.py:Class; + joins several"
+    specs = "auto, none, lookup, suffix, recycle, self, model:NAME, head:DIR or FILE.py:Class; + joins several"
     if many_drafts:
         add("--draft", metavar="SPEC", action="extend", nargs="+", help=f"the drafters to compare: {specs}")
-    else:
+    elif drafts:
         add("--draft", metavar="SPEC", default="auto", help=f"{specs} (default: auto)")
-    add("--budget", metavar="N", type=count(0), help="nodes to verify a step (default: by measured cost)")
+    if drafts:
+        add("--budget", metavar="N", type=count(0), help="nodes to verify a step (default: by measured cost)")
+    else:
+        parser.set_defaults(draft=None, budget=None)
     add("--backend", default="auto", help="auto, native, transformers, static or onnx (default: auto)")
-    add("--device", default="cpu", help="cpu, cuda, cuda:1, mps, ... (default: cpu)")
+    add("--device", default=device, help="cpu, cuda, cuda:1, mps, ... (default: %(default)s)")
     add("--dtype", default="auto", help="auto, float32, bfloat16, float16, int8 or int4 (default: auto)")
     add("--threads", metavar="N", type=count(1), help="CPU threads (default: the cores that the process may use)")
     add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")

@@ -7,8 +7,8 @@ An instruction-tuned model that is shown only the start of a user's turn invents
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
-from itertools import count, cycle
+from collections.abc import Generator, Iterator, Sequence
+from itertools import count, cycle, islice
 
 from foredraft.api.engine import Engine, Options, TextRequest
 from foredraft.api.prompts import Prompt
@@ -30,16 +30,19 @@ _MARK = "\0"
 
 
 def own_text(
-    engine: Engine, prompts: Sequence[Prompt] = (), *, batch_size: int = 30, seed: int = 0
-) -> Iterator[TextRequest]:
-    """Finished requests, without end: answers to `prompts` in turn, or to invented ones."""
+    engine: Engine, prompts: Sequence[Prompt] = (), *, batch_size: int = 30, seed: int = 0, answered: int = 0
+) -> Generator[TextRequest, None, None]:
+    """Finished requests, without end: answers to `prompts` in turn, or to invented ones.
+
+    `answered` is how many of them an earlier run took.
+    """
     rng = random.Random(seed)
-    questions = cycle(prompts) if prompts else _invented(engine, rng, batch_size)
+    questions = islice(cycle(prompts), answered % len(prompts), None) if prompts else _invented(engine, rng, batch_size)
     asked: dict[TextRequest, Prompt] = {}
     follow_ups: list[str] = []
 
     def requests() -> Iterator[TextRequest]:
-        for n in count():
+        for n in count(answered):
             question = follow_ups.pop() if follow_ups else next(questions)
             # Greedy answers are what most users decode. Sampled ones vary more, and a prompt may come again.
             sampled = 0 < len(prompts) <= n or rng.random() < 0.3

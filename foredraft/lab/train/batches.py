@@ -25,8 +25,6 @@ class Batch:
     tokens: Tensor  # [rows]
     copies: Tensor  # [rows]: what `Matches` would copy next
     kinds: Tensor  # [rows]: and by which kind of match
-    words: Tensor  # [words]: every token of the batch's texts, once
-    seen: Tensor  # [rows, words]: whether it is in the text up to the row
     goes_on: Tensor  # [rows]: whether the next row is the same answer's next token
     next_hidden: Tensor  # [rows, hidden]
     choices: Tensor  # [rows, CHOICES]: the target's best next tokens, best first
@@ -34,32 +32,27 @@ class Batch:
 
     @classmethod
     def of(cls, answers: Sequence[Answer]) -> Batch:
-        words = torch.cat([answer.tokens for answer in answers]).unique()
-        parts = [_rows(answer, words) for answer in answers]
-        return cls(words=words, **{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        parts = list(map(_rows, answers))
+        return cls(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
     def to(self, device: torch.device) -> Batch:
         return Batch(**{name: tensor.to(device) for name, tensor in vars(self).items()})
 
 
-def _rows(answer: Answer, words: Tensor) -> dict[str, Tensor]:
+def _rows(answer: Answer) -> dict[str, Tensor]:
     text, size = answer.tokens.tolist(), len(answer.tokens)
     start = size - len(answer.hidden)
     matches, found = Matches(start), []
     for end in range(start + 1, size):
         matches.index(text, end)
         found.append(matches.after(tuple(text[max(end - LONGEST, 0) : end])))
-    places = torch.arange(start, size - 1)
-    first_places = torch.full_like(words, size)
-    first_places.scatter_reduce_(0, torch.searchsorted(words, answer.tokens), torch.arange(size), "amin")
     copies, kinds = torch.tensor(found).unbind(1)
     return {
         "hidden": answer.hidden[:-1].float(),
         "tokens": answer.tokens[start:-1],
         "copies": copies,
         "kinds": kinds,
-        "seen": first_places <= places[:, None],
-        "goes_on": places < size - 2,
+        "goes_on": torch.arange(start, size - 1) < size - 2,
         "next_hidden": answer.hidden[1:].float(),
         "choices": answer.choices[1:].long(),
         "scores": answer.scores[1:].float(),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,9 +79,12 @@ class Recorder(NoDrafter):
 
     def __init__(self) -> None:
         self._running: dict[Request, _Record] = {}
-        self._finished: list[tuple[list[int], Tensor, Tensor, Tensor]] = []
-        self.rows = 0
+        self._finished: list[Answer] = []
+
+    @property
+    def bytes(self) -> int:
         """Of the finished requests that no shard has taken yet."""
+        return sum(map(_bytes, self._finished))
 
     def observe(self, verified: Sequence[Verified]) -> None:
         if not verified:
@@ -98,14 +103,17 @@ class Recorder(NoDrafter):
     def release(self, request: Request) -> None:
         record = self._running.pop(request, None)
         if record and request.finish_reason != "error" and 1 < len(record.hidden) == len(request.new_tokens):
-            hidden, choices, scores = map(torch.stack, vars(record).values())
-            self._finished.append((request.tokens, hidden, choices, scores))
-            self.rows += len(hidden)
+            tokens = torch.tensor(request.tokens, dtype=torch.int32)
+            self._finished.append(Answer(tokens, *map(torch.stack, vars(record).values())))
 
-    def take(self) -> Shard:
-        """The requests that have finished since the last call. There must be some."""
-        texts, hidden, choices, scores = zip(*self._finished, strict=True)
-        self._finished, self.rows = [], 0
-        sizes = [(len(text) - len(rows), len(rows)) for text, rows in zip(texts, hidden, strict=True)]
-        tokens = torch.tensor([token for text in texts for token in text], dtype=torch.int32)
-        return Shard(tokens, torch.tensor(sizes), torch.cat(hidden), torch.cat(choices), torch.cat(scores))
+    def take(self, most_bytes: float = math.inf) -> Shard:
+        """The earliest finished requests: one at least, and then as many as fit."""
+        count = max(sum(total <= most_bytes for total in accumulate(map(_bytes, self._finished))), 1)
+        answers, self._finished = self._finished[:count], self._finished[count:]
+        sizes = torch.tensor([(len(each.tokens) - len(each.hidden), len(each.hidden)) for each in answers])
+        tokens, hidden, choices, scores = map(torch.cat, zip(*answers, strict=True))
+        return Shard(tokens, sizes, hidden, choices, scores)
+
+
+def _bytes(answer: Answer) -> int:
+    return sum(tensor.nbytes for tensor in answer)

@@ -1,0 +1,142 @@
+"""A head on disk: a folder with safetensors, and a versioned config that names its target."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from foredraft.candidates.head.network import Head, Sizes
+from foredraft.engine.backend import Backend, Feed
+from foredraft.engine.drafter import Target
+from foredraft.engine.errors import InputError
+from foredraft.files.writing import atomic_write
+
+FORMAT, VERSION = "foredraft-head", 1
+CONFIG, WEIGHTS = "config.json", "head.safetensors"
+
+_PROBE = (1017, 282, 4391, 30, 198, 504, 2776, 314)  # any tokens would do, but stored heads hold the answer to these
+_ALIKE, _ALIKE_IN_LOW_BITS = 0.1, 0.6
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Tells a model from others by what it computes, since names, files and dtypes change."""
+
+    name: str
+    vocab_size: int
+    low_bit: bool
+    probe: list[float]
+    """Its hidden state after a few fixed tokens."""
+
+    @classmethod
+    def of(cls, target: Target) -> Identity:
+        backend = target.backend
+        backend.token_vectors([0], output=True)  # refuses a backend that has nothing to lend
+        low_bit = str(getattr(backend, "dtype", "")).startswith("int")
+        return cls(target.name, backend.vocab_size, low_bit, [float(f"{x:.4g}") for x in _probe(backend).tolist()])
+
+    def matches(self, other: Identity) -> bool:
+        if (self.vocab_size, len(self.probe)) != (other.vocab_size, len(other.probe)):
+            return False
+        ours, theirs = torch.tensor(self.probe), torch.tensor(other.probe)
+        return bool(
+            (ours - theirs).norm() <= (_ALIKE_IN_LOW_BITS if self.low_bit or other.low_bit else _ALIKE) * ours.norm()
+        )
+
+
+def _probe(backend: Backend) -> Tensor:
+    with backend.lock:
+        cache = backend.open()
+        try:
+            tokens = [token % backend.vocab_size for token in _PROBE]
+            tokens = [token for token in tokens if token not in backend.undraftable][: backend.context_limit]
+            hidden = backend.forward([Feed(cache, tokens)], hidden=True).hidden
+        finally:
+            backend.close(cache)
+    assert hidden is not None
+    return hidden[0]
+
+
+@dataclass(frozen=True)
+class Config:
+    target: Identity
+    sizes: Sizes
+
+    def save(self, folder: Path) -> None:
+        with atomic_write(folder / CONFIG) as temporary:
+            temporary.write_text(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Config:
+        fields = read_config(folder)
+        if fields.get("format") != FORMAT:
+            raise InputError(f"{folder} holds no draft head; make one with `foredraft train`, or give an EAGLE-3 one")
+        if fields.get("version") != VERSION:
+            raise InputError(f"{folder} has format version {fields.get('version')!r}; upgrade Foredraft to read it")
+        try:
+            config = cls(Identity(**fields["target"]), Sizes(**fields["sizes"]))
+            sizes, probe = vars(config.sizes).values(), torch.tensor(config.target.probe, dtype=torch.float32)
+            if all(type(size) is int and 0 < size < 1 << 24 for size in sizes) and probe.shape == (
+                config.sizes.hidden,
+            ):
+                return config
+        except (KeyError, TypeError, ValueError):
+            pass
+        raise InputError(f"{folder / CONFIG} is damaged; restore it, or train a new head")
+
+
+def require_target(trained_for: Identity, target: Identity, folder: Path) -> None:
+    """Refuse any model but the one that the head in `folder` is for."""
+    if not trained_for.matches(target):
+        ours = repr(target.name) if target.name not in ("", trained_for.name) else "this one"
+        raise InputError(
+            f"the head in {folder} is for the model {trained_for.name!r}, and {ours} has other weights; "
+            "train a head for it into another folder with `foredraft train`"
+        )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise InputError(f"there is no draft head in {folder}: it has no {CONFIG}; make one with `foredraft train`")
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} is truncated or not a JSON object; restore it, or train a new head")
+    return fields
+
+
+def save_weights(folder: Path, head: Head) -> None:
+    with atomic_write(folder / WEIGHTS) as temporary:
+        temporary.write_bytes(save({name: tensor.cpu() for name, tensor in head.state_dict().items()}))
+
+
+def load_weights(folder: Path, config: Config) -> Head:
+    path = folder / WEIGHTS
+    if not path.is_file():
+        raise InputError(f"{folder} has no {WEIGHTS} yet; run `foredraft train` on it again to finish the head")
+    try:
+        return head_from(load_file(path), config)
+    except (SafetensorError, RuntimeError, ValueError):
+        raise InputError(f"{path} is truncated or not this head's weights; restore it, or train a new head") from None
+
+
+def head_from(tensors: dict[str, Tensor], config: Config) -> Head:
+    """Raises ValueError or RuntimeError unless the tensors are a sound head of these sizes."""
+    with torch.device("meta"):
+        head = Head(config.sizes)
+    kinds = {name: torch.float32 if t.is_floating_point() else t.dtype for name, t in head.state_dict().items()}
+    head.load_state_dict({name: tensor.to(kinds.get(name)) for name, tensor in tensors.items()}, assign=True)
+    known = (head.vocabulary >= 0) & (head.vocabulary < config.target.vocab_size)
+    if not known.all() or not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ValueError("the weights are out of range")
+    return head

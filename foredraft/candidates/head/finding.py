@@ -1,0 +1,74 @@
+"""Finds heads: the one that `head:DIR` names, and those on the shelf that `auto` looks through."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import re
+from pathlib import Path
+
+from foredraft.candidates.head.drafter import HeadDrafter
+from foredraft.candidates.head.file import WEIGHTS, Config, Identity, read_config
+from foredraft.engine.drafter import CandidateGenerator, Target
+from foredraft.engine.errors import InputError, UnsupportedModelError
+
+log = logging.getLogger("foredraft")
+
+
+def head_drafter(name: str | Path) -> CandidateGenerator:
+    """The drafter for a head in a folder or on the Hugging Face hub."""
+    folder = _folder(str(name))
+    read_config(folder)
+    return HeadDrafter(folder)
+
+
+def shelf() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("FOREDRAFT_HEADS") or f"{cache}/foredraft/heads").expanduser()
+
+
+def shelve(folder: Path) -> None:
+    """Leave a link to a head where `auto` will look."""
+    folder = folder.resolve()
+    link = shelf() / f"{folder.name[:100]}-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
+    if folder.parent != shelf().resolve() and not link.is_symlink():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(folder, target_is_directory=True)
+
+
+def shelved_head(target: Target) -> CandidateGenerator | None:
+    """The newest head on the shelf that was trained for this model, bound to it."""
+    identity = None
+    for weights in sorted(shelf().glob(f"*/{WEIGHTS}"), key=os.path.getmtime, reverse=True):
+        try:
+            trained_for = Config.load(weights.parent).target
+            if trained_for.vocab_size != target.backend.vocab_size:
+                continue
+            identity = identity or Identity.of(target)
+            if trained_for.matches(identity):
+                drafter = HeadDrafter(weights.parent)
+                drafter.bind(target)
+                log.info("auto drafts with the head in %s", weights.parent.resolve())
+                return drafter
+        except UnsupportedModelError:
+            break
+        except (InputError, OSError) as error:
+            log.warning("auto passes over a head: %s", error)
+    return None
+
+
+def _folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise InputError(f"{name} is a file; give the folder that holds the head")
+    # Something that can only be a path never goes to the hub.
+    if folder.is_dir() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or folder.parent.is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="training/*"))
+    except Exception as error:  # the hub's are of many kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"there is no head folder {name!r}, and the Hugging Face hub gave none: {cause}") from error

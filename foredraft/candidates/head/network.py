@@ -1,0 +1,100 @@
+"""The head's network: a recurrent cell that goes from one hidden state of the target to the next.
+
+As in EAGLE (arXiv 2401.15077), it reads a state and the token chosen from it, and its result goes through the
+target's own output layer, cut to the common tokens (FR-Spec, arXiv 2502.14856). It has no attention, and so no cache
+and no prefill. In its place it is shown the token that a match in the text would copy, and may point at it
+(arXiv 1704.04368).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from foredraft.candidates.head.matches import KINDS
+from foredraft.engine.backend import Linear, swiglu
+
+TEMPERATURE = 0.5
+"""A head's scores foretell the target's distribution at this temperature."""
+
+COPY, OTHER = -2, -1
+"""The cell's last two outputs: a bonus for the copied token, and a score for all the tokens that it can't name."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    hidden: int
+    width: int
+    """Of the gated layer."""
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One step of a head. Its matrices are torch's in training, and a backend's own in drafting."""
+
+    mix: Linear
+    gated: Linear
+    down: Linear
+    kinds: Tensor
+
+    def __call__(self, states: Tensor, tokens: Tensor, copies: Tensor, kinds: Tensor | int) -> Tensor:
+        """[rows, hidden + 2], from three inputs of [rows, hidden], each in standard units."""
+        x = self.mix(torch.cat([states, tokens, copies], 1)) + self.kinds[kinds]
+        return x + self.down(self.gated(F.rms_norm(x, x.shape[1:])))
+
+
+class Head(nn.Module):
+    """The weights. The target's embedding and output layer are borrowed, not stored."""
+
+    vocabulary: Tensor  # the tokens that it scores, besides the copied one
+    state_mean: Tensor
+    state_scale: Tensor
+    token_mean: Tensor
+    token_scale: Tensor
+
+    def __init__(self, sizes: Sizes, generator: torch.Generator | None = None) -> None:
+        super().__init__()
+        self.sizes, hidden, lanes = sizes, sizes.hidden, sizes.hidden + 2
+
+        def matrix(outputs: int, inputs: int, gain: float) -> nn.Parameter:
+            if generator is None:
+                return nn.Parameter(torch.zeros(outputs, inputs))
+            return nn.Parameter(torch.randn(outputs, inputs, generator=generator) * gain / inputs**0.5)
+
+        self.mix, self.gate_up = matrix(lanes, 3 * hidden, 0.17), matrix(2 * sizes.width, lanes, 0.58)
+        self.down, self.kinds = matrix(lanes, sizes.width, 0), matrix(KINDS, lanes, 0)
+        self.bias = nn.Parameter(torch.zeros(sizes.vocabulary + 1))  # the last is for a copied token outside it
+        self.log_gain = nn.Parameter(torch.zeros(()))
+        self.register_buffer("vocabulary", torch.zeros(sizes.vocabulary, dtype=torch.long))
+        for name in ("state_mean", "state_scale", "token_mean", "token_scale"):
+            self.register_buffer(name, torch.zeros(hidden))
+
+    def cell(self, linear: Callable[..., Linear] | None = None) -> Cell:
+        """`linear` is `Backend.linear`; without it, the cell can be trained."""
+        linear = linear or _trainable
+        return Cell(linear(self.mix), linear(self.gate_up, gated=True), linear(self.down), self.kinds)
+
+    def standard_states(self, hidden: Tensor) -> Tensor:
+        return (hidden - self.state_mean) / self.state_scale
+
+    def standard_tokens(self, vectors: Tensor) -> Tensor:
+        return (vectors - self.token_mean) / self.token_scale
+
+    def columns(self, vectors: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrix and the offsets that score standard states as these rows of the output layer score real ones.
+
+        Taking the same `centre` from every row changes no chance, and leaves more bits for what differs.
+        """
+        vectors = vectors - centre
+        return vectors * self.state_scale, vectors @ self.state_mean
+
+
+def _trainable(weight: Tensor, *, gated: bool = False) -> Linear:
+    product = partial(F.linear, weight=weight)
+    return (lambda rows: swiglu(product(rows))) if gated else product

@@ -1,0 +1,61 @@
+"""Train a draft head for a model, from the model's own text.
+
+Run it again to go on after a kill, or with more minutes to improve the head.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from foredraft.cli.options import add_model_options, load_options
+from foredraft.cli.terminal import note, printable
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="DIR", type=Path, required=True, help="the head's folder")
+    add("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
+    add("--minutes", metavar="N", type=_positive, default=30, help="in all, earlier runs included (default: 30)")
+    add("--max-text-mb", metavar="N", type=_positive, default=2000, help="disk for the model's text (default: 2000)")
+    add_model_options(parser, drafts=False, device="auto")
+
+
+def run(args: Namespace) -> None:
+    from tqdm import tqdm
+
+    from foredraft.candidates.head.finding import shelve
+    from foredraft.files.prompts import read_prompts
+    from foredraft.lab.train.run import train
+
+    def report(seconds: float, acceptance: list[float]) -> None:
+        with tqdm.external_write_mode(sys.stderr):
+            note(f"after {seconds / 60:.1f} minutes of learning: {_described(acceptance)}")
+
+    prompts = [row.messages or row.turns[0] for row in read_prompts(args.input)] if args.input else []
+    out, limits = args.out.expanduser(), {"minutes": args.minutes, "max_text_mb": args.max_text_mb}
+    acceptance = train(load_options(args), out, prompts, **limits, progress=sys.stderr.isatty(), report=report)
+    if acceptance is None:
+        return
+    try:
+        shelve(out)
+        use = f'--draft auto now uses it for this model, and --draft "head:{out}" uses it alone'
+    except OSError as error:
+        use = f'No link to it could be left for auto ({error.strerror}); use --draft "auto[head={out}]"'
+    print(printable(f"The head is in {out}: {_described(acceptance)}.\n{use}."))
+
+
+def _described(acceptance: list[float]) -> str:
+    first, *deeper = (f"{share:.1%}" for share in acceptance)
+    return f"held-out acceptance {first}, then {' and '.join(deeper)} deeper"
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"must be a number above 0, not {text!r}")

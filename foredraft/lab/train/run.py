@@ -1,0 +1,86 @@
+"""`foredraft train` from end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from tqdm.auto import tqdm
+
+from foredraft.api.devices import find_device
+from foredraft.api.engine import Engine, Options, load
+from foredraft.api.prompts import Prompt
+from foredraft.candidates.head.file import Identity
+from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.lab.train.corpus import Recorder
+from foredraft.lab.train.training import train_head
+from foredraft.lab.train.workshop import Workshop
+from foredraft.lab.train.writing import write_text
+
+_WRITING = 0.7  # of the time; a token costs the target many times what it costs the head
+
+
+def train(
+    options: dict[str, Any],
+    out: Path,
+    prompts: Sequence[Prompt] = (),
+    *,
+    minutes: float,
+    max_text_mb: float,
+    progress: bool = False,
+    report: Callable[[float, list[float]], None] = lambda seconds, acceptance: None,
+) -> list[float] | None:
+    """Make the head in `out`, or go on with it, and return its held-out acceptance by depth.
+
+    `options` are those of `load`, and `device` may be "auto". Of several processes, all but the first return None.
+    """
+    chosen = None if options["device"] == "auto" else find_device(options["device"])
+    accelerator = Accelerator(cpu=chosen == torch.device("cpu"), device_placement=False, mixed_precision="no")
+    device, first = chosen or find_device(accelerator.device), accelerator.is_main_process
+    if options.get("threads"):
+        torch.set_num_threads(options["threads"])
+    shop, seconds, progress = Workshop(out, keeps=first), 60 * minutes, progress and first
+    with shop.claimed():
+        engine = load(**options | {"device": str(device), "draft": Recorder(), "budget": 0}, progress=progress)
+        target = _checked(engine, prompts)
+        with accelerator.main_process_first():
+            shop.begin(target)
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+        with tqdm(total=seconds, bar_format=shape, leave=False, disable=not progress) as bar:
+            write_text(
+                engine,
+                shop,
+                prompts,
+                seconds=_WRITING * seconds,
+                most_bytes=int(max_text_mb * 1e6),
+                writer=accelerator.process_index,
+                writers=accelerator.num_processes,
+                bar=bar,
+            )
+            if engine.prefixes:
+                engine.prefixes.clear()
+            accelerator.wait_for_everyone()
+            left = max(seconds - shop.total("seconds_writing"), (1 - _WRITING) * seconds)
+            told = report if first else lambda seconds, acceptance: None
+            acceptance = train_head(
+                engine.backend, target, shop, accelerator, device, seconds=left, bar=bar, report=told
+            )
+    accelerator.end_training()
+    return acceptance if first else None
+
+
+def _checked(engine: Engine, prompts: Sequence[Prompt]) -> Identity:
+    """Refuse now what would otherwise fail many minutes in."""
+    if engine.request([0], Options()).source is not None:
+        raise UnsupportedModelError(f"{engine.target.name} is an encoder-decoder model; heads are for causal ones")
+    if engine.backend.drafting == "none":
+        raise UnsupportedModelError(f"{engine.target.name} can't take guesses back, so no drafter can speed it up")
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            engine.request(prompt, Options())
+        except InputError as error:
+            raise InputError(f"prompt {number}: {error}") from error
+    return Identity.of(engine.target)

@@ -1,0 +1,98 @@
+"""The second part of training: the head learns from the text."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from time import monotonic
+
+import torch
+from accelerate import Accelerator
+from tqdm.auto import tqdm
+
+from foredraft.candidates.head.file import Identity
+from foredraft.engine.backend import Backend
+from foredraft.engine.errors import ModelError
+from foredraft.lab.train.batches import batches, shuffled
+from foredraft.lab.train.corpus import Shard
+from foredraft.lab.train.distil import Distiller, new_head
+from foredraft.lab.train.workshop import Checkpoint, Workshop
+
+_MOST_PASSES = 8  # beyond these a head only learns its text by heart
+_CHECKS, _MOST_SECONDS_UNSAVED = 8, 120
+_WARM_UP_STEPS = 16
+
+
+def train_head(
+    backend: Backend,
+    target: Identity,
+    shop: Workshop,
+    accelerator: Accelerator,
+    device: torch.device,
+    *,
+    seconds: float,
+    bar: tqdm,
+    report: Callable[[float, list[float]], None],
+) -> list[float]:
+    """Train until it has taken `seconds` over all runs, and return the held-out acceptance by depth.
+
+    At each checkpoint, `report` is given the seconds so far and that acceptance.
+    """
+    shards = shop.shards()
+    state = shop.load() or Checkpoint(new_head(map(Shard.load, shards), backend), {})
+    most_rows = _MOST_PASSES * sum(len(Shard.load(path).hidden) for path in shards) / accelerator.num_processes
+    held_out = list(batches(Shard.load(shop.held_out).answers()))
+    rng = random.Random(state.steps * accelerator.num_processes + accelerator.process_index)
+    distiller = Distiller(state.head, backend, device, rng.getrandbits(32))
+    optimiser = _optimiser(state)
+    rates = [group["lr"] for group in optimiser.param_groups]
+    model, optimiser = accelerator.prepare(distiller, optimiser)
+
+    def progress() -> float:
+        """From 0 to 1, and the same in every process, so that all stop at one step."""
+        ours = max(state.seconds / seconds, state.rows / most_rows)
+        if accelerator.num_processes == 1:
+            return ours
+        return float(accelerator.reduce(torch.tensor(ours, device=device), "mean"))
+
+    def check() -> list[float]:
+        acceptance = distiller.acceptance(held_out)
+        state.moments = optimiser.state_dict()["state"]
+        shop.save(state, target)
+        shop.note(trained_seconds=round(state.seconds, 3), trained_rows=state.rows, acceptance=acceptance)
+        report(state.seconds, acceptance)
+        return acceptance
+
+    bar.set_description("training")
+    done, text, written = progress(), shuffled(shards, rng), bar.n
+    acceptance = check() if done < 1 else distiller.acceptance(held_out)
+    checked, saved, clock = done, state.seconds, monotonic()
+    while done < 1:
+        batch = next(text)
+        for group, rate in zip(optimiser.param_groups, rates, strict=True):
+            group["lr"] = rate * min((state.steps + 1) / _WARM_UP_STEPS, 1, (1 - done) / 0.7)
+        loss = model(batch.to(device))
+        if not loss.isfinite():
+            raise ModelError("the head's loss is no number; the model's hidden states may overflow, so try float32")
+        accelerator.backward(loss)
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        state.seconds, clock = state.seconds + monotonic() - clock, monotonic()
+        state.rows, state.steps = state.rows + len(batch.tokens), state.steps + 1
+        done = progress()
+        bar.update(written + min(done, 1) * (bar.total - written) - bar.n)
+        if done >= min(checked + 1 / _CHECKS, 1) or state.seconds > saved + _MOST_SECONDS_UNSAVED:
+            acceptance, checked, saved = check(), done, state.seconds
+    return acceptance
+
+
+def _optimiser(state: Checkpoint) -> torch.optim.Optimizer:
+    head = state.head
+    groups = [
+        {"params": [head.mix, head.gate_up, head.down], "lr": 0.23 / head.sizes.hidden, "weight_decay": 0.1},
+        {"params": [head.kinds, head.bias, head.log_gain], "lr": 0.005, "weight_decay": 0.0},
+    ]
+    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state.moments})
+    return optimiser

@@ -1,0 +1,114 @@
+"""The `training` folder beside a head: its text, its log and its checkpoint, from which a killed run goes on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from foredraft.candidates.head.file import CONFIG, WEIGHTS, Config, Identity, head_from, require_target, save_weights
+from foredraft.candidates.head.network import Head
+from foredraft.engine.errors import InputError
+from foredraft.files.writing import Journal, atomic_write
+
+FORMAT, VERSION = "foredraft-head-training", 1
+
+
+@dataclass
+class Checkpoint:
+    head: Head
+    moments: dict[int, dict[str, torch.Tensor]]
+    """The optimiser's state, by parameter."""
+    seconds: float = 0.0
+    """Of training, as against writing."""
+    rows: int = 0
+    steps: int = 0
+
+
+class Workshop:
+    """Of several processes, only the one that `keeps` it writes anything but text."""
+
+    def __init__(self, out: Path, keeps: bool = True) -> None:
+        self.out, self.folder, self.keeps = out, out / "training", keeps
+        self.held_out, self._checkpoint = self.folder / "held-out.safetensors", self.folder / "checkpoint.safetensors"
+        self._log = Journal(self.folder / "log.jsonl")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Refuses a folder that holds something else, or that another run is using."""
+        if not self.keeps:
+            yield
+            return
+        if self.out.is_file():
+            raise InputError(f"{self.out} is a file; give a folder for the head")
+        if not self._log.path.exists() and any((self.out / name).exists() for name in (CONFIG, WEIGHTS)):
+            raise InputError(
+                f"{self.out} holds a model or a head, and no training to go on with; choose another folder"
+            )
+        with self._log:
+            for leftover in (*self.folder.glob(".*.safetensors"), *self.out.glob(f".*.{WEIGHTS}")):  # of a kill
+                leftover.unlink()
+            yield
+
+    def begin(self, target: Identity) -> None:
+        """Note the model, or refuse it if the folder is another's."""
+        first = next(self._log.rows(), None)
+        if first is None:
+            self.note(format=FORMAT, version=VERSION, target=asdict(target))
+        elif first.get("format") != FORMAT:
+            raise InputError(f"{self._log.path} is not a training log; choose another folder")
+        elif first.get("version") != VERSION:
+            raise InputError(f"{self.folder} has format version {first.get('version')!r}; upgrade Foredraft to read it")
+        else:
+            require_target(Identity(**first["target"]), target, self.out)
+
+    def note(self, **fields: Any) -> None:
+        if self.keeps:
+            self._log.append(fields)
+
+    def total(self, field: str) -> Any:
+        return sum(row.get(field, 0) for row in self._log.rows())
+
+    def shards(self) -> list[Path]:
+        """The text to learn from, which leaves out `held_out`."""
+        return sorted(self.folder.glob("text-*.safetensors"))
+
+    def text_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (*self.shards(), self.held_out) if path.exists())
+
+    def save(self, checkpoint: Checkpoint, target: Identity) -> None:
+        """Also puts the head, as it is now, where drafters look for it."""
+        if not self.keeps:
+            return
+        tensors = {f"head.{name}": tensor for name, tensor in checkpoint.head.state_dict().items()}
+        tensors |= {f"{index}.{name}": t for index, state in checkpoint.moments.items() for name, t in state.items()}
+        clock = json.dumps([checkpoint.seconds, checkpoint.rows, checkpoint.steps])
+        Config(target, checkpoint.head.sizes).save(self.out)
+        save_weights(self.out, checkpoint.head)
+        with atomic_write(self._checkpoint) as temporary:
+            about = {"format": FORMAT, "version": str(VERSION), "clock": clock}
+            temporary.write_bytes(save({name: tensor.cpu() for name, tensor in tensors.items()}, about))
+
+    def load(self) -> Checkpoint | None:
+        if not self._checkpoint.exists():
+            return None
+        groups: dict[str, dict[str, torch.Tensor]] = {}
+        try:
+            with safe_open(self._checkpoint, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    group, _, name = key.partition(".")
+                    groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
+                clock = json.loads((file.metadata() or {})["clock"])
+            head = head_from(groups.pop("head"), Config.load(self.out))
+            return Checkpoint(head, {int(index): state for index, state in groups.items()}, *clock)
+        except InputError:
+            raise
+        except (SafetensorError, KeyError, RuntimeError, ValueError):
+            raise InputError(f"{self._checkpoint} is damaged; delete it to train again from the same text") from None

@@ -1,0 +1,249 @@
+"""`foredraft train`, and drafting with what it makes."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import foredraft
+from foredraft.api.engine import Options
+from foredraft.candidates.head.file import Config, load_weights
+from foredraft.engine.request import Request
+from foredraft.lab.train.batches import Batch
+from foredraft.lab.train.corpus import Recorder
+from foredraft.lab.train.distil import Distiller
+from tests.cli.running import COMMAND, invoke
+from tests.support import byte_tokenizer, tiny_llama
+
+# The text's size ends the writing and the count of passes ends the learning, so no clock decides anything.
+SMALL = ("--minutes", "1000", "--max-text-mb", "0.8", "--threads", "1")
+PROMPTS = ["Hello there", "What is a river?", "abc abc abc ab", "Z"]
+
+
+@pytest.fixture(autouse=True)
+def shelf(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_HEADS", str(tmp_path / "shelf"))
+    threads = torch.get_num_threads()
+    yield tmp_path / "shelf"
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_folder, tmp_path_factory):
+    from foredraft.lab.train.run import train
+
+    out = tmp_path_factory.mktemp("trained") / "head"
+    train({"model": tiny_folder, "device": "auto"}, out, minutes=1000, max_text_mb=1.5)
+    return out
+
+
+@pytest.fixture
+def head(trained, tmp_path):
+    """A copy to spoil."""
+    return shutil.copytree(trained, tmp_path / "head")
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    """A fine-tune, as it were: the same sizes, tokenizer, embedding and output layer."""
+    folder, model = tmp_path_factory.mktemp("other"), tiny_llama()
+    model.model.layers = tiny_llama(seed=1).model.layers
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def log(out):
+    return [json.loads(line) for line in (out / "training/log.jsonl").read_text().split("\n")[:-1]]
+
+
+def checks(out):
+    return [row for row in log(out) if "acceptance" in row]
+
+
+def names(engine):
+    return [member.name for member in engine.drafter.members]
+
+
+def test_held_out_acceptance_rises_within_the_bound_on_disk(trained):
+    first, *_, last = (row["acceptance"] for row in checks(trained))
+    assert first[0] < 0.1 and last[0] > first[0] + 0.1
+    assert min(last) > 0.1
+    text = [path for path in (trained / "training").iterdir() if path.name.startswith(("text", "held"))]
+    assert 1e6 < sum(path.stat().st_size for path in text) <= 1.5e6
+
+
+@pytest.mark.parametrize("backend", ["native", "static", "transformers"])
+@pytest.mark.parametrize("spec", ["head:{}", "auto[head={}]", "head:{}+lookup"])
+def test_the_tokens_are_those_of_plain_decoding(trained, tiny_folder, backend, spec):
+    plain = foredraft.load(tiny_folder, draft="none", backend=backend)
+    drafted = foredraft.load(tiny_folder, draft=spec.format(trained), backend=backend, budget=6)
+    for options in ({}, {"temperature": 0.7, "seed": 3}):
+        results = drafted.generate(PROMPTS, max_new_tokens=20, batch_size=3, **options)
+        assert [r.tokens for r in results] == [r.tokens for r in plain.generate(PROMPTS, max_new_tokens=20, **options)]
+        assert sum(result.counters.accepted for result in results) > 5
+
+
+def test_it_keeps_the_drafters_contract(trained, tiny_folder):
+    assert foredraft.check_drafter(f"head:{trained}", foredraft.load(tiny_folder).target).accepted
+
+
+@pytest.mark.parametrize(("backend", "error"), [("transformers", 2e-3), ("native", 0.06)])  # native rounds to int8
+def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder, backend, error):
+    recording = foredraft.load(tiny_folder, draft=Recorder(), budget=0, backend=backend)
+    recording.generate("abc abc abc ab", max_new_tokens=40, end_tokens=[])
+    (answer,) = recording.drafter.take().answers()
+    batch, head = Batch.of([answer]), load_weights(trained, Config.load(trained))
+    with torch.no_grad():
+        depths = list(Distiller(head, recording.backend, "cpu")._unroll(batch, lambda guesses: guesses.rows >= 0))
+    assert {True, False} == {int(copy) in head.vocabulary for copy in batch.copies} and batch.kinds.any()
+
+    engine = foredraft.load(tiny_folder, draft=f"head:{trained}", backend=backend, budget=5)
+    loop, request = engine.loop(), engine.request("abc abc abc ab", Options(max_new_tokens=40, end_tokens=[]))
+    text, compared = answer.tokens.tolist(), 0
+    for _ in loop.run([request]):
+        row, size = len(request.new_tokens) - 1, len(request.tokens)
+        for depth, guesses in enumerate(depths if row < 35 else ()):
+            if depth and batch.copies[row + depth] in text[size : size + depth + 1] and batch.kinds[row + depth]:
+                break  # the match may lie in the path itself, which a tree doesn't index
+            tokens = [*head.vocabulary.tolist(), int(batch.copies[row + depth])]
+            wanted = {t: p for t, p in zip(tokens, guesses.scores[row].softmax(0).tolist(), strict=False) if p}
+            chances = engine.drafter.guesser(request)(tuple(text[size : size + depth]))
+            assert chances == pytest.approx({token: wanted[token] for token in chances}, abs=error)
+            assert max(chances.values()) == pytest.approx(max(wanted.values()), abs=error)
+            compared += 1
+    assert compared > 30
+    assert engine.drafter.guesser(Request([1, 2], 5)) is None
+
+
+def test_only_a_drafter_that_asks_is_handed_hidden_states(trained, tiny_folder):
+    for draft, handed in [("auto", False), (f"auto[head={trained}]", True)]:
+        engine = foredraft.load(tiny_folder, draft=draft)
+        steps = engine.loop().run([engine.request("Hi", Options(max_new_tokens=4))])
+        assert {entry.output.hidden is not None for step in steps for entry in step.verified} == {handed}
+
+
+def test_auto_takes_up_a_trained_head_for_its_model_alone(capsys, head, tiny_folder, other_model, shelf, caplog):
+    assert "head" not in names(foredraft.load(tiny_folder))
+    before = log(head)
+    run = invoke(capsys, "train", "--model", tiny_folder, "--out", head, "--minutes", 1000, "--max-text-mb", 1.5)
+    assert run.status == 0 and "held-out acceptance" in run.out
+    assert log(head) == before  # it was finished
+    for dtype in ("auto", "bfloat16", "int8"):
+        assert "head" in names(foredraft.load(tiny_folder, dtype=dtype))
+    assert "head" not in names(foredraft.load(tiny_folder, draft="auto[head=false]"))
+    assert "head" not in names(foredraft.load(other_model))
+
+    model, prompt = tiny_llama(), torch.tensor([[1, 40, 41, 42]])
+    output = foredraft.generate(model, prompt, max_new_tokens=30, do_sample=False, budget=4)
+    assert torch.equal(output, model.generate(prompt, max_new_tokens=30, do_sample=False))
+
+    (head / "head.safetensors").write_bytes(b"cut")
+    assert "head" not in names(foredraft.load(tiny_folder)) and "truncated" in caplog.text
+    shutil.rmtree(head)
+    assert "head" not in names(foredraft.load(tiny_folder)) and list(shelf.iterdir())
+
+
+def test_a_head_for_another_model_is_refused(capsys, head, tiny_folder, other_model):
+    with pytest.raises(foredraft.InputError, match=f"is for the model '{tiny_folder}'.*has other weights"):
+        foredraft.load(other_model, draft=f"head:{head}")
+    before = log(head)
+    run = invoke(capsys, "train", "--model", other_model, "--out", head, *SMALL)
+    assert run.status == 2 and "has other weights" in run.last and log(head) == before
+
+
+def edit_config(head, change):
+    fields = json.loads((head / "config.json").read_text())
+    change(fields)
+    (head / "config.json").write_text(json.dumps(fields))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (shutil.rmtree, "there is no draft head in"),
+        (lambda head: (head / "config.json").write_text('{"format": "fored'), "truncated or not a JSON object"),
+        (lambda head: (head / "config.json").write_text('{"model_type": "gpt2"}'), "holds no draft head"),
+        (lambda head: edit_config(head, lambda c: c.update(version=2)), "format version 2; upgrade"),
+        (lambda head: edit_config(head, lambda c: c["sizes"].update(width=-1)), "is damaged"),
+        (lambda head: edit_config(head, lambda c: c["target"].pop("probe")), "is damaged"),
+        (lambda head: edit_config(head, lambda c: c["sizes"].update(width=7)), "not this head's weights"),
+        (lambda head: (head / "head.safetensors").write_bytes(b"\x08" + b"\0" * 20), "truncated"),
+        (lambda head: (head / "head.safetensors").unlink(), "run `foredraft train` on it again"),
+    ],
+)
+def test_a_spoilt_head_is_refused_by_its_cause(head, tiny_folder, spoil, message):
+    spoil(head)
+    with pytest.raises(foredraft.InputError, match=message):
+        foredraft.load(tiny_folder, draft=f"head:{head}")
+
+
+def test_a_config_that_an_editor_saved_again_still_opens(head, tiny_folder):
+    text = json.dumps(json.loads((head / "config.json").read_text()), indent=2)
+    (head / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert foredraft.load(tiny_folder, draft=f"head:{head}").drafter.name == "head"
+
+
+def test_mistakes_end_in_one_line_and_overwrite_nothing(capsys, tiny_folder, tmp_path, head):
+    config = Path(tiny_folder, "config.json").read_bytes()
+    (tmp_path / "long.txt").write_text("Fine\n" + "x" * 600)
+    (head / "training/checkpoint.safetensors").write_bytes(b"cut")
+    for arguments, message in [
+        (["--out", tiny_folder], "holds a model or a head"),
+        (["--out", tmp_path / "long.txt"], "is a file"),
+        (["--out", tmp_path / "new", "--minutes", "0"], "must be a number above 0"),
+        (["--out", tmp_path / "new", "--input", tmp_path / "long.txt"], "prompt 2: "),
+        (["--out", head, "--max-text-mb", 1], "checkpoint.safetensors is damaged; delete it"),
+    ]:
+        run = invoke(capsys, "train", "--model", tiny_folder, *arguments)
+        assert run.status == 2 and message in run.last
+    assert Path(tiny_folder, "config.json").read_bytes() == config
+
+
+def test_the_documented_commands_run_however_short_the_time(capsys, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.txt").write_text("One\nTwo\n")
+    page = (Path(__file__).parents[2] / "docs/heads.md").read_text()
+    lines = re.findall(r"^foredraft (.+)$", page, re.MULTILINE)
+    for command, *words in map(shlex.split, lines):
+        small = ["--minutes", 1e-6] if command == "train" else ["--max-new-tokens", 6]
+        run = invoke(capsys, command, *words, "--model", tiny_folder, *small)
+        assert run.status == 0, run.err
+    assert len(lines) > 2
+
+
+def test_a_run_that_is_killed_while_writing_and_while_learning_finishes(capsys, tiny_folder, tmp_path):
+    out = tmp_path / "head"
+    arguments = ["train", "--model", tiny_folder, "--out", str(out), *SMALL]
+    for begun in (lambda: len(log(out)) > 2, lambda: len(checks(out)) > 1):
+        with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL) as process:
+            while not ((out / "training/log.jsonl").exists() and begun()):
+                assert process.poll() is None
+                time.sleep(0.005)
+            process.kill()
+        kept = {path: path.read_bytes() for path in (out / "training").glob("text-*")}
+    before = checks(out)
+    assert foredraft.load(tiny_folder, draft=f"head:{out}").generate("Hi", max_new_tokens=5).tokens  # as it stands
+
+    assert invoke(capsys, *arguments).status == 0
+    after = checks(out)[len(before) :]
+    assert 0 < before[-1]["trained_rows"] <= after[0]["trained_rows"] < after[-1]["trained_rows"]
+    assert after[0]["acceptance"][0] > before[0]["acceptance"][0]  # it didn't start afresh
+    assert kept == {path: path.read_bytes() for path in (out / "training").glob("text-*")}
+
+
+@pytest.mark.slow
+def test_two_processes_train_one_head(tiny_folder, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    arguments = ["-m", "foredraft", "train", "--model", tiny_folder, "--out", tmp_path, "--device", "cpu", *SMALL]
+    done = subprocess.run([*launch, *arguments], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0 and done.stdout.count("The head is in") == 1, done.stderr
+    assert {path.stem[-1] for path in tmp_path.glob("training/text-*")} == {"0", "1"}
+    assert checks(tmp_path)[-1]["acceptance"][0] > checks(tmp_path)[0]["acceptance"][0]
