@@ -40,6 +40,12 @@ class Call:
         return self.model.config.is_encoder_decoder
 
     @property
+    def lacks_source(self) -> bool:
+        """Given only `encoder_outputs`, `generate` makes up negative ids for the encoder's input."""
+        given = self.encoder_input
+        return self.seq2seq and (given is None or (not given.is_floating_point() and bool((given < 0).all())))
+
+    @property
     def cache(self) -> Any:
         return self.model_kwargs.get(compat.CACHE)
 

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from transformers import EosTokenCriteria
 
 from foredraft.api.dropin.caches import adopt, hand_back
 from foredraft.api.dropin.call import Call
@@ -82,9 +83,10 @@ class Decoding:
                 self._go_on_plainly()
         finally:
             counters.num_generated_elements += self.columns.generated
-            for request in self.requests:
-                if request.cache:  # adopted, and never admitted
-                    self.backend.close(request.cache)
+            with self.backend.lock:
+                for request in self.requests:
+                    if request.cache:  # adopted, and never admitted
+                        self.backend.close(request.cache)
         return self.columns.finish(self.past if self.call.returns_cache else None)
 
     def _request(self, row: int, sampler: RowSampler) -> Request:
@@ -101,7 +103,8 @@ class Decoding:
             else:
                 name = call.model.main_input_name
                 source = Source(**{"inputs_embeds" if name == "input_ids" else name: given[None]})
-        ends = [token for rule in call.criteria for token in _as_list(getattr(rule, "eos_token_id", None))]
+        rules = [rule for rule in call.criteria if type(rule) is EosTokenCriteria]
+        ends = [token for rule in rules for token in rule.eos_token_id.flatten().tolist()]
         tokens = max(min(call.max_new_tokens, call.room), 1)
         return Request(call.prompts[row], tokens, sampler=sampler, end_tokens=set(ends), source=source, hints=hints)
 
@@ -120,6 +123,8 @@ class Decoding:
         if any(value is not None and name not in TEXT_INPUTS for name, value in call.model_kwargs.items()):
             return False
         ids, positions = call.input_ids.cpu(), call.model_kwargs.get("position_ids")
+        if positions is not None and positions.shape[1:] != ids.shape[1:]:
+            return False
         in_order = positions is None or (positions.cpu() == call.mask.cumsum(-1) - 1)[call.mask].all()
         return bool(in_order and ((ids >= 0) & (ids < self.backend.vocab_size)).all())
 
@@ -202,7 +207,3 @@ class Decoding:
     def _lap(self) -> float:
         started, self._clock = self._clock, perf_counter()
         return self._clock - started
-
-
-def _as_list(tokens: Any) -> list[int]:
-    return [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()

@@ -51,7 +51,8 @@ class BatchDrafter(CandidateGenerator):
             self._drafter.observe([entry for entry in verified if entry.request not in self._padded])
 
     def release(self, request: Request) -> None:
-        self._drafter.release(request)
+        with self._guard():
+            self._drafter.release(request)
 
     def _guard(self) -> Any:
         return nullcontext() if self._device is None else random_state_kept(self._device)

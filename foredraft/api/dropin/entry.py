@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial, wraps
 from time import perf_counter
 from typing import Any
@@ -19,6 +20,7 @@ from foredraft.api.dropin.call import Call
 from foredraft.api.dropin.decode import Decoding, Report
 from foredraft.api.dropin.parts import Plan, kept, parts_for
 from foredraft.api.dropin.routes import obstacle
+from foredraft.candidates.model import ModelDrafter
 from foredraft.candidates.registry import Draft, check_spec
 from foredraft.engine.budget import FixedBudget
 from foredraft.engine.counters import GenerationCounters
@@ -32,7 +34,7 @@ _OPTIONS = ("draft", "backend", "budget")
 _DRAFTED_MODES = ("greedy_search", "sample", "assisted_generation")
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[2:-1]  # after `self` and `inputs`
 _patched: WeakSet[Any] = WeakSet()
-_plain_generate = GenerationMixin.generate
+_everywhere: list[_Everywhere] = []  # one, while every model is patched
 
 
 def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +42,7 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     _check_model(model)
     if isinstance(model.generate, _Generate):
         return model.generate(*args, **kwargs)
-    return _run(model, model.generate, {}, args, kwargs)
+    return _run(model, model.generate, _everywhere[0].options if _everywhere else {}, args, kwargs)
 
 
 def patch(model: Any = None, *, draft: Draft = "auto", backend: str = "auto", budget: int | None = None) -> Any:
@@ -48,12 +50,9 @@ def patch(model: Any = None, *, draft: Draft = "auto", backend: str = "auto", bu
     options = {"draft": draft, "backend": backend, "budget": budget}
     _check_options(options)
     if model is None:
-
-        @wraps(_plain_generate)
-        def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return _run(self, partial(_plain_generate, self), options, args, kwargs)
-
-        GenerationMixin.generate, GenerationMixin.lookup_generate = patched, _lookup_generate
+        if _everywhere:
+            _everywhere.pop().remove()
+        _everywhere.append(_Everywhere(options))
         return None
     _check_model(model)
     unpatch(model)
@@ -69,10 +68,11 @@ def unpatch(model: Any = None) -> Any:
     if model is None:
         for each in list(_patched):
             unpatch(each)
-        if "lookup_generate" in vars(GenerationMixin):
-            GenerationMixin.generate = _plain_generate
-            del GenerationMixin.lookup_generate
-    elif isinstance(patched := vars(model).get("generate"), _Generate):
+        if _everywhere:
+            _everywhere.pop().remove()
+        return None
+    _check_model(model)
+    if isinstance(patched := vars(model).get("generate"), _Generate):
         del vars(model)["generate"], vars(model)["lookup_generate"]
         vars(model).update(patched.hidden)
         _patched.discard(model)
@@ -81,6 +81,7 @@ def unpatch(model: Any = None) -> Any:
 
 def counters(model: Any) -> GenerationCounters:
     """Those of the model's last call through Foredraft."""
+    _check_model(model)
     if (last := kept(model).counters) is None:
         raise InputError(f"this {type(model).__name__} has not generated through Foredraft yet; patch it and call it")
     return last
@@ -106,8 +107,11 @@ def speculate(
     mode = generation_config.get_generation_mode().value
     try:
         if mode in ("beam_search", "beam_sample"):
+            if withheld.get("streamer") is not None:  # `generate` checks this only for its own loops
+                raise InputError("`streamer` cannot be used with beam search; set num_beams=1")
             attempt.excuse("beam search is not drafted")
-            return compat.beam_decode(model, input_ids, generation_config=generation_config, **prepared, **model_kwargs)
+            prepared |= {"generation_config": generation_config, "synced_gpus": bool(withheld.get("synced_gpus"))}
+            return compat.beam_decode(model, input_ids, **prepared, **model_kwargs)
         given = {"generation_config": generation_config, "assistant_model": withheld.get("assistant_model")}
         arguments = spellings.Arguments(model, given)
         if special := spellings.special_assistant(arguments) if mode in _DRAFTED_MODES else mode:
@@ -119,8 +123,37 @@ def speculate(
         attempt.publish()
 
 
+class _Everywhere:
+    """The patch of every model. It lies over whatever other libraries have put on the class, and may lie under more."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options, plain = options, GenerationMixin.generate
+
+        @wraps(plain)
+        def patched(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self not in _everywhere:
+                return plain(model, *args, **kwargs)
+            return _run(model, partial(plain, model), options, args, kwargs)
+
+        self._ours = {"generate": patched, "lookup_generate": _lookup_generate}
+        self._hidden = {name: vars(GenerationMixin).get(name) for name in self._ours}
+        for name, method in self._ours.items():
+            setattr(GenerationMixin, name, method)
+
+    def remove(self) -> None:
+        for name, method in self._ours.items():
+            if vars(GenerationMixin).get(name) is not method:
+                continue
+            if self._hidden[name] is None:
+                delattr(GenerationMixin, name)
+            else:
+                setattr(GenerationMixin, name, self._hidden[name])
+
+
 class _Generate:
     """A patched model's `generate`. A copy of the model gets one of its own."""
+
+    __name__ = "generate"
 
     def __init__(self, model: Any, options: dict[str, Any], hidden: dict[str, Any]) -> None:
         self.__self__, self.options, self.hidden = model, options, hidden
@@ -128,6 +161,12 @@ class _Generate:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _patched.add(self.__self__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Generate:
+        """The options are shared, since a drafter may hold a backend, which can't be copied."""
+        twin = _Generate(deepcopy(self.__self__, memo), self.options, deepcopy(self.hidden, memo))
+        _patched.add(twin.__self__)
+        return twin
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -144,13 +183,16 @@ class _Generate:
 
 
 def _lookup_generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return generate(model, *args, **spellings.lookup_arguments(kwargs))
+    inputs, kwargs = spellings.lookup_arguments(*args, **kwargs)
+    return generate(model, *inputs, **kwargs)
 
 
 def _run(model: Any, original: Callable[..., Any], defaults: dict[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if compat.is_intercepting() or kwargs.get("custom_generate") is speculate:  # an outer or an inner layer does it
         return original(*args, **kwargs)
-    chosen = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    custom = kwargs.get("custom_generate")
+    theirs = inspect.signature(custom).parameters if callable(custom) else ()
+    chosen = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs and name not in theirs}
     _check_options(chosen)
     if len(args) > 1:  # options are looked up by name
         names = list(inspect.signature(original).parameters)[1 : len(args)]
@@ -163,7 +205,8 @@ def _run(model: Any, original: Callable[..., Any], defaults: dict[str, Any], arg
             with compat.intercept(lambda *prepared: Call(*prepared).plain()):
                 return original(*args, **kwargs)
         plan = Plan(**defaults | chosen, tokenizer=kwargs.get("tokenizer"))
-        attempt.plan = spellings.translate(arguments, plan, chosen="draft" in chosen)
+        # Another's loop is handed its options as they are.
+        attempt.plan = plan if custom is not None else spellings.translate(arguments, plan, chosen="draft" in chosen)
         with compat.intercept(attempt.decode):
             result = original(*args, **kwargs)
         if not attempt.decoded:
@@ -189,9 +232,12 @@ class _Attempt:
             reason = f"the batch has more than {plan.max_rows} rows"
         if not reason:
             parts = parts_for(call.model, plan, call.input_ids.device)
-            if isinstance(parts.backend, TransformersBackend) or not any(call.offsets):
+            if isinstance(parts.drafter, ModelDrafter) and call.lacks_source:
+                reason = "the draft model needs the encoder's input, and only encoder_outputs are given"
+            elif any(call.offsets) and not isinstance(parts.backend, TransformersBackend):
+                reason = f"the {parts.backend.name} backend takes no position_ids of the caller's"
+            else:
                 return Decoding(call, parts, self.report).run()
-            reason = f"the {parts.backend.name} backend takes no position_ids of the caller's"
         self.excuse(reason)
         return self._plain(call)
 

@@ -16,6 +16,7 @@ from transformers.generation import logits_process
 
 from foredraft.api.dropin.columns import Columns
 from foredraft.engine.backend import best_tokens
+from foredraft.engine.errors import InputError
 from foredraft.engine.sampler import Sampler, Sampling
 
 
@@ -86,7 +87,11 @@ class RowSampler(Sampler):
         if config.do_sample:
             settings["temperature"], settings["top_k"] = config.temperature or 1.0, max(config.top_k or 0, 0)
             settings["top_p"], settings["min_p"] = min(config.top_p or 1.0, 1.0), config.min_p or 0.0
-        super().__init__(Sampling(**settings, seed=0))
+        try:
+            sampling = Sampling(**settings, seed=0)
+        except InputError:  # `generate` takes values that we don't, and these only steer drafts
+            sampling = Sampling(temperature=float(bool(config.do_sample)), seed=0)
+        super().__init__(sampling)
         self._foresight, self._row = foresight, row
 
     def log_noise(self, position: int, size: int) -> Tensor:

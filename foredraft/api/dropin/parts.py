@@ -13,13 +13,13 @@ import torch
 from foredraft.api.backends import as_target, cached_backend
 from foredraft.api.dropin.decode import Parts
 from foredraft.api.dropin.drafting import random_state_kept
-from foredraft.candidates.registry import Draft, make_drafter
+from foredraft.candidates.model import ModelDrafter
+from foredraft.candidates.registry import Draft, has_plugin, make_drafter
 from foredraft.engine.backend import Backend
 from foredraft.engine.budget import Budget, make_budget
 from foredraft.engine.counters import GenerationCounters
 
 _MOST_KEPT = 4  # drafters for each model; one may hold a whole draft model
-_OUR_SPECS = ("auto", "none", "lookup", "suffix", "recycle", "self")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,9 @@ def parts_for(model: Any, plan: Plan, device: torch.device) -> Parts:
             # What a pass costs doesn't depend on the weights' values.
             alike = parts and (parts.backend.name, parts.backend.repeatable) == (backend.name, backend.repeatable)
             budget = parts.budget if parts and alike else make_budget(plan.budget, backend)
-            parts = Parts(backend, drafter, budget, may_draw=not plan.recipe and plan.draft not in _OUR_SPECS)
+            # An assistant is the user's own model, and may have its dropout on.
+            may_draw = isinstance(drafter, ModelDrafter) if plan.recipe else given or has_plugin(str(plan.draft))
+            parts = Parts(backend, drafter, budget, may_draw)
             if given:
                 _last_bound[id(plan.draft)] = backend
         state.parts[key], state.drafts[key] = parts, plan.draft

@@ -37,6 +37,8 @@ def _in_options(call: Call) -> str | None:
         return "the model is assisting another"
     if call.synced_gpus:
         return "synced_gpus needs every process to make the same passes"
+    if call.cache is not None and not config.use_cache:
+        return "a cache is given, but use_cache is off"
     return None
 
 
@@ -50,9 +52,14 @@ def _in_model(call: Call) -> str | None:
         return "GPT-Neo places its window by the size of a static cache, which changes its text"
     if compat.is_compiled(model):
         return "the model is compiled"
-    if model.training and (model.is_gradient_checkpointing or _drops_out(model)):
+    if model.training and (_checkpoints(model) or _drops_out(model)):
         return "the model is in training mode, with dropout or gradient checkpointing"
     return None
+
+
+def _checkpoints(model: Any) -> bool:
+    renamed = hasattr(model, "is_activation_checkpointing")  # the older name then warns
+    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing
 
 
 def _drops_out(model: Any) -> bool:
@@ -81,6 +88,8 @@ def _in_inputs(call: Call) -> str | None:
     types, positions = kwargs.get("token_type_ids"), kwargs.get("position_ids")
     if types is not None and types[:, -1].any():
         return "the prompt ends inside an image"
+    if positions is not None and (positions.ndim not in (2, 3) or positions.shape[-2] not in (1, len(call.input_ids))):
+        return "position_ids don't have a row for each prompt"
     if positions is not None and positions.ndim == 3 and (positions[-3:, :, -1] != positions[-1, :, -1]).any():
         return "the prompt ends inside an image"
     if call.seq2seq and call.cache is not None and type(call.cache) is not EncoderDecoderCache:
@@ -107,4 +116,6 @@ def _in_layout(call: Call) -> str | None:
         return "pad_token_id is not in the vocabulary"
     if call.room < 2:
         return "the prompt reaches the end of the model's context, or of its original RoPE"
+    if call.max_new_tokens > call.room and not call.config.use_cache:  # a changed RoPE then reaches earlier tokens too
+        return "use_cache is off, and the text may outgrow the model's context or its original RoPE"
     return None

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from foredraft.api.backends import cached_backend
@@ -27,6 +27,7 @@ log = logging.getLogger("foredraft")
 
 _SPECIAL = ("use_mtp", "assistant_early_exit", "speculation_type", "assistant_ensemble_weight")
 _ASSISTANT_TUNING = ("num_assistant_tokens_schedule", "assistant_lookbehind", "target_lookbehind")
+_ASSISTANT_OPTIONS = {"num_assistant_tokens": "max_tokens", "assistant_confidence_threshold": "min_confidence"}
 _STEP_OPTIONS = ("max_step_draft", "min_step_draft", "th_stop_draft", "auto_th_stop_draft", "auto_parameters")
 _IPEX = (*_STEP_OPTIONS, "hf_adjust", "th_batch_num")
 _LONGEST_LOOKAHEAD = 9
@@ -45,6 +46,10 @@ class Arguments:
         configs = (self.kwargs.get("generation_config"), getattr(self.model, "generation_config", None))
         return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
 
+    def given(self, *names: str) -> list[str]:
+        """Those that the call itself sets, and that haven't been taken."""
+        return [name for name in names if self.kwargs.get(name) is not None]
+
     def take(self, name: str) -> Any:
         value = self.setting(name)
         self.kwargs.pop(name, None)
@@ -62,20 +67,21 @@ def special_assistant(arguments: Arguments) -> str | None:
 def translate(arguments: Arguments, plan: Plan, *, chosen: bool) -> Plan:
     """`plan`, changed as the foreign options ask. If the call has `chosen` a draft, that one stays."""
     kwargs, ipex = arguments.kwargs, {name: v for name in _IPEX if (v := arguments.take(name)) is not None}
-    assistant, assistant_tokenizer = kwargs.pop("assistant_model", None), kwargs.pop("assistant_tokenizer", None)
+    assistant = kwargs.pop("assistant_model", None)
     lookup_tokens, lookahead = arguments.take("prompt_lookup_num_tokens"), arguments.take("lookahead")
     if arguments.setting("prompt_lookup_num_tokens") is not None:
         kwargs["prompt_lookup_num_tokens"] = None  # or the config would start transformers' own lookup
     ngram = arguments.take("max_matching_ngram_size")
-    asked = assistant is not None or lookup_tokens is not None or bool(ipex)
-    if lookahead is None and not (asked or chosen) and os.environ.get("IPEX_LLM_PERFORMANCE_MODE") == "1":
+    ours = chosen or plan.draft != "auto" or plan.budget is not None
+    asked = ours or assistant is not None or lookup_tokens is not None or bool(ipex)
+    if lookahead is None and not asked and os.environ.get("IPEX_LLM_PERFORMANCE_MODE") == "1":
         lookahead = 2
 
     recipe = None
     if lookahead:
-        require("lookahead", lookahead, int, lambda n: 0 < n <= MAX_NODES, f"a whole number from 0 to {MAX_NODES}")
-        _ignore([*ipex], "lookahead is given")
-        plan, recipe = replace(plan, own_budget=_Lookahead(lookahead)), _lookup(ngram, MAX_NODES)
+        require("lookahead", lookahead, Integral, lambda n: 0 < n <= MAX_NODES, f"a whole number from 0 to {MAX_NODES}")
+        _ignore([*ipex] + ["prompt_lookup_num_tokens"] * (lookup_tokens is not None), "lookahead is given")
+        plan, recipe = replace(plan, own_budget=_Lookahead(int(lookahead))), _lookup(ngram, MAX_NODES)
     elif ipex:
         if (rows := ipex.pop("th_batch_num", None)) is not None:
             require_count("th_batch_num", rows, 0)
@@ -87,9 +93,15 @@ def translate(arguments: Arguments, plan: Plan, *, chosen: bool) -> Plan:
     if assistant is not None and recipe:
         _ignore(["assistant_model"], "prompt lookup is asked for too")
     elif assistant is not None:
-        recipe = _assistant(arguments, assistant, assistant_tokenizer, plan)
-    elif ngram is not None and not recipe:
-        recipe = _lookup(ngram, 32)
+        _ignore(["max_matching_ngram_size"] * (ngram is not None), "assistant_model is given")
+        recipe = _assistant(arguments, assistant, plan)
+    else:
+        _ignore(
+            arguments.given("assistant_tokenizer", *_ASSISTANT_OPTIONS, *_ASSISTANT_TUNING), "no assistant is given"
+        )
+        if ngram is not None and not recipe:
+            recipe = _lookup(ngram, 32)
+    kwargs.pop("assistant_tokenizer", None)  # or `generate` would pass it to the model
     if recipe and chosen:
         _ignore(["the options for an assistant or for prompt lookup"], "draft= is given")
     if plan.own_budget and plan.budget is not None:
@@ -105,24 +117,29 @@ def _lookup(ngram: int | None, tokens: int) -> Any:
     return ("lookup", ngram, tokens), lambda: LookupDrafter(**settings)
 
 
-def _assistant(arguments: Arguments, assistant: Any, tokenizer: Any, plan: Plan) -> Any:
-    _ignore([name for name in _ASSISTANT_TUNING if name in arguments.kwargs], "a draft's length follows measured cost")
+def _assistant(arguments: Arguments, assistant: Any, plan: Plan) -> Any:
+    _ignore(arguments.given(*_ASSISTANT_TUNING), "a draft's length follows measured cost")
+    if plan.tokenizer is None:
+        _ignore(arguments.given("assistant_tokenizer"), "tokenizer is not given, so the two are taken to be the same")
+    tokenizer = arguments.kwargs.get("assistant_tokenizer")
     if assistant.config.is_encoder_decoder != arguments.model.config.is_encoder_decoder:
         _ignore(["assistant_model"], "only one of the two models has an encoder; the default drafter runs instead")
         return None
     settings = {}
-    for theirs, ours in [("num_assistant_tokens", "max_tokens"), ("assistant_confidence_threshold", "min_confidence")]:
+    for theirs, ours in _ASSISTANT_OPTIONS.items():
         value = arguments.take(theirs)
         value = getattr(assistant.generation_config, theirs, None) if value is None else value
         if value is not None:
             settings[ours] = value
     backend, _ = cached_backend(assistant, "transformers" if plan.backend == "transformers" else "auto")
-
     if backend.drafting == "none":
         _ignore(["assistant_model"], "its cache can't take tokens back; the default drafter runs instead")
         return None
-    target = Target(backend, tokenizer, assistant.name_or_path)
-    return (backend, id(tokenizer), id(plan.tokenizer), *settings.items()), lambda: ModelDrafter(target, **settings)
+
+    def make() -> ModelDrafter:  # it keeps the assistant alive for the call, which its backend doesn't
+        return ModelDrafter(Target(backend, tokenizer, assistant.name_or_path), **settings)
+
+    return (backend, id(tokenizer), id(plan.tokenizer), *settings.items()), make
 
 
 def _ignore(names: list[str], reason: str) -> None:
@@ -130,10 +147,25 @@ def _ignore(names: list[str], reason: str) -> None:
         log.warning("ignoring %s: %s", ", ".join(names), reason)
 
 
-def lookup_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those of `generate` for those of `model.lookup_generate`."""
-    kwargs = {"max_new_tokens": 10} | kwargs if "max_length" not in kwargs else dict(kwargs)
-    return {"lookahead": kwargs.pop("num_output_tokens", 10)} | kwargs
+def lookup_arguments(
+    inputs: Any = None,
+    max_new_tokens: int | None = None,
+    num_output_tokens: int = 10,
+    max_matching_ngram_size: int | None = None,
+    generation_config: Any = None,
+    **kwargs: Any,
+) -> tuple[list[Any], dict[str, Any]]:
+    """Those of `generate`, by position and by name, for those of `model.lookup_generate`."""
+    lengths = [getattr(generation_config, name, None) for name in ("max_new_tokens", "max_length")]
+    if max_new_tokens is None and kwargs.get("max_length") is None and lengths == [None, None]:
+        max_new_tokens = 10
+    named = {
+        "max_new_tokens": max_new_tokens,
+        "lookahead": num_output_tokens,
+        "max_matching_ngram_size": max_matching_ngram_size,
+        "generation_config": generation_config,
+    }
+    return [] if inputs is None else [inputs], {name: v for name, v in named.items() if v is not None} | kwargs
 
 
 class _Lookahead(Budget):
@@ -172,13 +204,13 @@ class _StepDraft(_Lookahead):
     hf_adjust: bool = False
 
     def __post_init__(self) -> None:
-        require("max_step_draft", self.max_step_draft, int, lambda n: 0 < n <= MAX_NODES, f"from 1 to {MAX_NODES}")
+        require("max_step_draft", self.max_step_draft, Integral, lambda n: 0 < n <= MAX_NODES, f"from 1 to {MAX_NODES}")
         require_count("min_step_draft", self.min_step_draft, 0)
         require("th_stop_draft", self.th_stop_draft, Real, math.isfinite, "a number")
         numbers = self.auto_parameters if isinstance(self.auto_parameters, (list, tuple)) else ()
         if len(numbers) != 5 or not all(isinstance(number, Real) for number in numbers) or numbers[0] < 1:
             raise InputError(f"auto_parameters must be five numbers, the first 1 or more, not {self.auto_parameters!r}")
-        self.tokens, self._longest = self.max_step_draft, MAX_NODES
+        self.tokens, self._longest = int(self.max_step_draft), MAX_NODES
         self._steps, self._rate = 0, 0.0
 
     def _length(self, chain: Tree) -> int:

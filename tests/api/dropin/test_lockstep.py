@@ -71,6 +71,9 @@ def test_a_drafter_that_draws_leaves_the_random_stream_alone():
             torch.rand(3)
             return super().draft(tokens, budget)
 
+        def release(self, request):
+            torch.rand(3)
+
     model = zoo.shared("llama")
     kwargs = inputs(model, (4, 6)) | {"do_sample": True}
     same(model, **kwargs, ours={"draft": Gambler(plain(model, **kwargs)[:, 6:].tolist())})

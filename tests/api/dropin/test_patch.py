@@ -1,20 +1,22 @@
 import copy
 import gc
 import logging
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from accelerate import dispatch_model
-from transformers import GenerationConfig, GenerationMixin
+from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 import foredraft
 from foredraft import InputError
 from foredraft.api.backends import cached_backend
 from foredraft.api.dropin.parts import kept
 from tests import zoo
-from tests.api.dropin.oracle import Knowing, Recorder, assert_same, inputs, plain, same
+from tests.api.dropin.oracle import CACHE, Knowing, Recorder, assert_same, inputs, plain, same
+from tests.support import GarbageDrafter
 
 PROMPT = {"input_ids": torch.tensor([[5, 6, 7, 8] * 4]), "max_new_tokens": 14}
 
@@ -63,8 +65,41 @@ def test_patching_every_model_reaches_later_ones_and_whisper(model):
     assert dict(vars(GenerationMixin)) == before and "generate" not in vars(model)
 
 
+def test_the_options_of_patching_every_model_reach_every_way_in(model):
+    foredraft.patch(backend="native")
+    foredraft.patch(backend="transformers")
+    model.lookup_generate(**PROMPT)
+    foredraft.generate(model, **PROMPT)
+    assert [parts.backend.name for parts in kept(model).parts.values()] == ["transformers"] * 2
+
+
+def test_other_libraries_patches_of_generate_survive_ours(model, monkeypatch):
+    seen = []
+
+    def wrap(name):
+        inner = GenerationMixin.generate
+        monkeypatch.setattr(GenerationMixin, "generate", lambda *a, **k: seen.append(name) or inner(*a, **k))
+
+    wrap("under")
+    foredraft.patch()
+    wrap("over")
+    model.generate(**PROMPT)
+    counters = foredraft.counters(model)
+    foredraft.unpatch()
+    model.generate(**PROMPT)
+    assert seen == ["over", "under"] * 2
+    assert foredraft.counters(model) is counters and counters.steps > 0
+
+
 def test_a_copy_of_a_patched_model_runs_its_own_weights(model):
-    twin = copy.deepcopy(foredraft.patch(model))
+    class Holder(GarbageDrafter):
+        def bind(self, target):
+            super().bind(target)
+            self.backend = target.backend
+
+    foredraft.patch(model, draft=Holder()).generate(**PROMPT)
+    twin = copy.deepcopy(model)
+    assert twin.generate.__name__ == "generate"
     twin.load_state_dict(zoo.build("llama", seed=1).state_dict())
     assert torch.equal(twin.generate(**PROMPT), zoo.build("llama", seed=1).generate(**PROMPT))
     foredraft.unpatch()
@@ -90,6 +125,16 @@ def test_custom_generate_drafts_and_streams(model, settings):
 def test_custom_generate_leaves_beams_to_transformers(model):
     result = model.generate(**PROMPT, num_beams=3, custom_generate=foredraft.speculate)
     assert torch.equal(result, model.generate(**PROMPT, num_beams=3))
+    with pytest.raises(ValueError, match="`streamer` cannot be used with beam search"):
+        model.generate(**PROMPT, num_beams=3, streamer=Recorder(), custom_generate=foredraft.speculate)
+
+
+def test_another_custom_generate_gets_its_own_options(model):
+    def theirs(model, input_ids, generation_config, lookahead=None, budget=None, **kwargs):
+        return lookahead, budget, generation_config.prompt_lookup_num_tokens
+
+    options = {"lookahead": 3, "budget": 5, "prompt_lookup_num_tokens": 7}
+    assert foredraft.generate(model, **PROMPT, custom_generate=theirs, **options, draft="lookup") == (3, 5, 7)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +159,37 @@ def test_what_cannot_be_drafted_goes_to_generate_with_one_line(model, caplog, se
 def test_inputs_that_matter_to_every_pass_and_dropout_go_to_generate():
     model = zoo.build("gpt2")
     same(model, **PROMPT, token_type_ids=torch.ones(1, 16, dtype=torch.long), drafted=False)
+    same(model, **PROMPT, position_ids=torch.arange(16), drafted=False)
     same(model.train(), **PROMPT, drafted=False)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_training_mode_is_drafted_unless_the_model_checkpoints(model):
+    same(model.train(), **PROMPT)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.gradient_checkpointing_enable()
+    same(model, **PROMPT, use_cache=False, drafted=False)
+
+
+def test_with_use_cache_off_a_given_cache_and_a_changing_rope_go_to_generate(model):
+    same(model, lambda: {CACHE: DynamicCache()}, **PROMPT | {"max_new_tokens": 5}, use_cache=False, drafted=False)
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = zoo.build("llama", rope_parameters=rope, max_position_embeddings=20)
+    same(model, **PROMPT, use_cache=False, return_dict_in_generate=True, output_logits=True, drafted=False)
+
+
+def test_whatever_generate_takes_is_taken(model):
+    class Ends:
+        eos_token_id = frozenset({5, 6})
+
+        def __call__(self, input_ids, scores):
+            return torch.tensor([row[-1] in self.eos_token_id for row in input_ids.tolist()])
+
+    same(model, **PROMPT, stopping_criteria=[Ends()])
+    same(model, **PROMPT, do_sample=True, temperature=float("inf"))
+    same(model, **PROMPT, do_sample=True, top_p=torch.tensor(0.9))
+    same(model, **PROMPT, position_ids=torch.arange(-2, 16)[None], ours={"backend": "auto"})
 
 
 @pytest.mark.parametrize("backend", ["auto", "transformers"])
@@ -156,8 +231,9 @@ def test_wrong_options_of_our_own_are_refused_at_once(model):
     for options in ({"draft": "lookpu"}, {"backend": "gpu"}, {"budget": -1}):
         with pytest.raises(InputError):
             foredraft.patch(model, **options)
-    with pytest.raises(InputError, match="not str"):
-        foredraft.patch("gpt2")
+    for function in (foredraft.patch, foredraft.unpatch, foredraft.counters):
+        with pytest.raises(InputError, match="not str"):
+            function("gpt2")
     with pytest.raises(InputError, match="not generated"):
         foredraft.counters(model)
 

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+from transformers import GenerationConfig
 
 import foredraft
 from foredraft import InputError
@@ -47,6 +49,44 @@ def test_an_assistant_may_come_with_a_tokenizer(model):
     assert result.tolist() == ANSWER
 
 
+def test_an_assistant_that_only_the_call_holds_lasts_for_the_call():
+    model = zoo.shared("gpt2")
+    prompt = inputs(model)["input_ids"]
+    result = foredraft.generate(model, prompt, max_new_tokens=14, assistant_model=zoo.build("gpt2"), budget=4)
+    assert torch.equal(result, plain(model, input_ids=prompt)) and model.n_drafted > 0
+
+
+def test_an_assistants_dropout_leaves_the_random_stream_alone():
+    model, assistant = zoo.shared("gpt2"), zoo.build("gpt2").train()
+    prompt = inputs(model) | {"do_sample": True, "max_new_tokens": 14}
+    expected = plain(model, **prompt)
+    torch.manual_seed(7)
+    assert torch.equal(foredraft.generate(model, **prompt, assistant_model=assistant, budget=4), expected)
+
+
+def test_an_assistant_with_no_source_to_read_goes_to_generate(caplog):
+    model = zoo.build("t5")
+    prompt = {"encoder_outputs": model.get_encoder()(**inputs(model)), "max_new_tokens": 6}
+    result = foredraft.generate(model, **prompt, assistant_model=zoo.shared("t5"), budget=4)
+    assert torch.equal(result, plain(model, **prompt)) and "only encoder_outputs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ignored", "beside"),
+    [
+        ({"prompt_lookup_num_tokens": 3}, "lookahead"),
+        ({"num_assistant_tokens": 3}, "lookahead"),
+        ({"assistant_tokenizer": "unread"}, "lookahead"),
+        ({"assistant_tokenizer": "unread"}, "assistant_model"),
+        ({"max_matching_ngram_size": 3}, "assistant_model"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_named(model, caplog, ignored, beside):
+    other = {beside: np.int64(2) if beside == "lookahead" else zoo.shared("llama")}
+    assert model.generate(**REPEATS, **ignored, **other).tolist() == ANSWER
+    assert f"ignoring {next(iter(ignored))}" in caplog.text and foredraft.counters(model).verify_time > 0
+
+
 def test_an_assistant_that_cannot_draft_is_replaced_with_a_warning(model, caplog):
     assert model.generate(**REPEATS, assistant_model=zoo.shared("mamba"), budget=4).tolist() == ANSWER
     assert "ignoring assistant_model" in caplog.text and model.n_matched > 0
@@ -71,10 +111,20 @@ def test_lookup_generate_and_its_figures(model):
     assert sum(map(sum, times)) == pytest.approx(model.e2e_time_without_first) and model.first_token_time > 0
 
 
+def test_lookup_generate_takes_a_length_in_any_way(model):
+    ids, rule = REPEATS["input_ids"], {"prefix_allowed_tokens_fn": REPEATS["prefix_allowed_tokens_fn"]}
+    assert model.lookup_generate(ids, 12, 3, **rule).shape[1] == 24 + 12 and model.draft_num[0] == 3
+    assert model.lookup_generate(ids, **rule).shape[1] == 24 + 10
+    assert model.lookup_generate(ids, max_length=27, **rule).shape[1] == 27
+    assert model.lookup_generate(ids, generation_config=GenerationConfig(max_new_tokens=4), **rule).shape[1] == 24 + 4
+
+
 def test_performance_mode_is_a_lookahead_of_two(model, monkeypatch):
     monkeypatch.setenv("IPEX_LLM_PERFORMANCE_MODE", "1")
     model.generate(**REPEATS)
     assert model.draft_num[:2] == [2, 3]
+    foredraft.patch(model, draft="none").generate(**REPEATS)
+    assert model.n_drafted == 0
 
 
 def test_step_options_beside_lookahead_are_ignored_with_a_warning(model, caplog):
