@@ -37,16 +37,21 @@ class Options(Sampling):
     @classmethod
     def named(cls, options: Mapping[str, Any]) -> Options:
         """`Options(**options)`, with a helpful error for a name that isn't one."""
-        known = [each.name for each in fields(cls)]
-        for name in options.keys() - known:
-            guesses = get_close_matches(name, known, n=1)
-            advice = f"did you mean {guesses[0]}?" if guesses else f"the options are {', '.join(known)}"
-            raise InputError(f"unknown option {name!r}; {advice}")
-        return cls(**options)
+        return cls(**known_options(cls, options))
 
     @property
     def stop_strings(self) -> Sequence[str]:
         return self.stop if isinstance(self.stop, (list, tuple)) else () if self.stop is None else [self.stop]  # type: ignore[list-item]
+
+
+def known_options(kind: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`options`, if each names a field of the dataclass `kind`."""
+    known = [each.name for each in fields(kind)]
+    for name in options.keys() - known:
+        guesses = get_close_matches(name, known, n=1)
+        advice = f"did you mean {guesses[0]}?" if guesses else f"the options are {', '.join(known)}"
+        raise InputError(f"unknown option {name!r}; {advice}")
+    return options
 
 
 def _are_ids(tokens: Collection[Any]) -> bool:

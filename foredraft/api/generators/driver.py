@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -22,7 +23,7 @@ from foredraft.engine.generator import GeneratorSkeleton, Hypothesis
 from foredraft.engine.loop import Loop, check_prompt
 from foredraft.engine.processors import MinLengthProcessor
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import Sampler, Sampling
+from foredraft.engine.sampler import Processor, Sampler, Sampling
 from foredraft.engine.search import Continuation, Search
 from foredraft.engine.step import Step
 
@@ -60,7 +61,7 @@ class Driver(GeneratorSkeleton):
 
     def _request(self, prompt: Prompt, sampling: Sampling | None = None, sample: int = 0) -> Request:
         options, size = self.options, len(prompt.tokens)
-        processors = list(options.step_processors)
+        processors: list[Processor] = [partial(_checked_scores, each) for each in options.step_processors]
         if options.min_gen_len > 1:
             processors.append(MinLengthProcessor(size + options.min_gen_len, self.end_tokens))
         longest = options.longest(prompt.source_length)
@@ -154,6 +155,14 @@ class Driver(GeneratorSkeleton):
             seq = torch.tensor(shown.tokens, device=device)
             hypotheses[found.prompt_index].append(Hypothesis(seq, tensor(score(found)), tensor(shown.scores)))
         return hypotheses
+
+
+def _checked_scores(processor: Processor, tokens: Sequence[int], scores: Tensor) -> Tensor:
+    result = processor(tokens, scores)
+    if not isinstance(result, Tensor) or result.shape != scores.shape:
+        what = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.40}"
+        raise InputError(f"step processor {processor!r:.80} must return scores of shape [{len(scores)}], not {what}")
+    return result
 
 
 def _with_prompt(found: Continuation, prompt: Prompt) -> Continuation:

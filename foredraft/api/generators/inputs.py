@@ -42,10 +42,12 @@ class Seq2SeqDriver(Driver, AbstractSeq2SeqGenerator):
 
         from foredraft.kernels.transformers.backend import Source
 
+        if not isinstance(source_seqs, Tensor) or source_seqs.ndim < 2:
+            raise InputError(f"source_seqs must be a tensor with a row for each source, not {source_seqs!r:.60}")
         rows, started = unpad("prompt", prompt_seqs, prompt_padding_mask), perf_counter()
         if not rows or len(source_seqs) != len(rows):
             raise InputError(f"got {len(source_seqs)} sources and {len(rows)} prompts; give as many of each, 1 or more")
-        encode = _encode_features if _is_features(source_seqs) else _encode_tokens
+        encode = _encode_features if source_seqs.is_floating_point() else _encode_tokens
         encoded, mask, texts = encode(torch_model(self.model), source_seqs, source_padding_mask)
         prompts = []
         for place, tokens in enumerate(rows):
@@ -56,10 +58,6 @@ class Seq2SeqDriver(Driver, AbstractSeq2SeqGenerator):
         hypotheses, counters = self._generate(prompts, prompt_seqs.device)
         counters.prefill_time += encoding_time
         return Seq2SeqGeneratorOutput(hypotheses, encoded, mask, counters)
-
-
-def _is_features(seqs: Tensor) -> bool:
-    return isinstance(seqs, Tensor) and seqs.is_floating_point() and seqs.ndim > 1
 
 
 @torch.no_grad()

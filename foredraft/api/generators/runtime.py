@@ -9,7 +9,7 @@ from torch import nn
 from foredraft.api.backends import as_target, cached_backend
 from foredraft.api.engine import DEFAULT_PREFIX_CACHE, Engine
 from foredraft.candidates.registry import Draft, check_spec, make_drafter
-from foredraft.engine.budget import make_budget
+from foredraft.engine.budget import FixedBudget, make_budget
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.loop import Loop
@@ -50,7 +50,8 @@ class Runtime:
                 self._prefixes.clear()
 
     def _borrow(self, engine: Engine) -> None:
-        shared = self._draft is None
+        # What a measured budget has learnt is about the engine's own drafter.
+        shared = self._draft is None or isinstance(engine.budget, FixedBudget)
         self._drafter = engine.drafter if self._draft is None else make_drafter(self._draft, engine.target)
         self._budget = engine.budget if shared and self._nodes is None else make_budget(self._nodes, engine.backend)
         self._target, self._prefixes = engine.target, engine.prefixes

@@ -8,6 +8,7 @@ from foredraft.api.generators.driver import Driver, Prompt
 from foredraft.api.generators.inputs import Seq2SeqDriver, SequenceDriver
 from foredraft.api.generators.options import BeamOptions, SamplingOptions
 from foredraft.api.generators.runtime import Runtime
+from foredraft.api.options import known_options
 from foredraft.candidates.registry import Draft
 from foredraft.engine.beam import BeamSearch
 from foredraft.engine.loop import Loop
@@ -27,7 +28,8 @@ class _Sampling(Driver):
         **options: Any,
     ) -> None:
         """`draft` defaults to an engine's own drafter, and to `auto` for a transformers model."""
-        super().__init__(model, SamplingOptions(**options), Runtime(model, draft, budget, backend))
+        settings = SamplingOptions(**known_options(SamplingOptions, options))
+        super().__init__(model, settings, Runtime(model, draft, budget, backend))
 
     def _search(self, loop: Loop, prompts: list[Prompt]) -> Search:
         samples = range(self.options.num_gens)
@@ -40,7 +42,8 @@ class _Beams(Driver):
     options: BeamOptions
 
     def __init__(self, model: Any, *, backend: str = "auto", **options: Any) -> None:
-        super().__init__(model, BeamOptions(**options), Runtime(model, "none", 0, backend))
+        settings = BeamOptions(**known_options(BeamOptions, options))
+        super().__init__(model, settings, Runtime(model, "none", 0, backend))
 
     def _search(self, loop: Loop, prompts: list[Prompt]) -> Search:
         options, requests = self.options, [self._request(prompt) for prompt in prompts]

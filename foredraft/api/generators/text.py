@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class TextCompleter:
     """Continues plain text. The tokenizer defaults to that of the generator's engine."""
 
     def __init__(self, generator: SequenceGenerator, tokenizer: Any = None) -> None:
+        if not isinstance(generator, SequenceGenerator):
+            raise InputError(f"a TextCompleter needs a SequenceGenerator, not a {type(generator).__name__}")
         self.generator, self.tokenizer = generator, _tokenizer(generator.model, tokenizer)
 
     def __call__(self, prompt: str) -> tuple[str, SequenceGeneratorOutput]:
@@ -43,6 +45,8 @@ class TextTranslator:
     def __init__(
         self, generator: Seq2SeqGenerator, tokenizer: Any = None, *, source_prefix: str = "", target_lang: str = ""
     ) -> None:
+        if not isinstance(generator, Seq2SeqGenerator):
+            raise InputError(f"a TextTranslator needs a Seq2SeqGenerator, not a {type(generator).__name__}")
         self.generator, self.tokenizer = generator, _tokenizer(generator.model, tokenizer)
         self.source_prefix = source_prefix
         settings = torch_model(generator.model).generation_config
@@ -74,7 +78,9 @@ def _tokenizer(model: Any, given: Any) -> Any:
 
 
 def _encoded(texts: Sequence[str], tokenizer: Any, prefix: str = "") -> tuple[Tensor, Tensor]:
-    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+    if isinstance(texts, Iterable) and not isinstance(texts, str):
+        texts = list(texts)  # an iterator can be read only once
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise InputError(f"expected a list of texts, not {texts!r:.60}")
     rows = [encode(prefix + text, tokenizer, raw=True)[0] for text in texts]
     return pad(rows, 0), padding_mask(rows)

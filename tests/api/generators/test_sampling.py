@@ -2,12 +2,12 @@ import pytest
 import torch
 
 import foredraft
-from foredraft.api.generators import SamplingSeq2SeqGenerator, SamplingSequenceGenerator, TextCompleter
+from foredraft.api.generators import SamplingSeq2SeqGenerator, SamplingSequenceGenerator, TextCompleter, TextTranslator
 from foredraft.engine.errors import InputError, ModelError
 from foredraft.engine.processors import BannedSequenceProcessor, NGramRepeatBlockProcessor
 from tests import zoo
 from tests.api.generators.oracles import ENDS, PROMPTS, Recorder, batch, seqs_of, teacher_forced, with_ends
-from tests.support import REAL_MODEL, GarbageDrafter, OracleDrafter, tiny_llama
+from tests.support import REAL_MODEL, GarbageDrafter, OracleDrafter, byte_tokenizer, tiny_llama
 
 BACKENDS = ["auto", "transformers"]
 
@@ -132,6 +132,32 @@ def test_an_engine_lends_its_backend_and_prefix_cache(tiny_folder):
     assert output.counters.prefix_hits == len(text) - 1
 
 
+def test_an_engines_fixed_budget_holds_for_another_drafter(tiny_folder):
+    generator = SamplingSequenceGenerator(foredraft.load(tiny_folder, budget=0), draft=GarbageDrafter(), seed=0)
+    counters = generator(torch.tensor([[5, 6]])).counters
+    assert counters.steps > 20 and counters.drafted == 0
+
+
+def test_text_helpers_take_an_iterator_and_refuse_the_other_kind_of_generator(model):
+    generator, tokenizer = SamplingSequenceGenerator(model, temperature=0, max_gen_len=3), byte_tokenizer()
+    complete = TextCompleter(generator, tokenizer).batch_complete
+    assert complete(iter(["a", "b"]))[0] == complete(["a", "b"])[0]
+    with pytest.raises(InputError, match="needs a Seq2SeqGenerator"):
+        TextTranslator(generator, tokenizer)
+    with pytest.raises(InputError, match="needs a SequenceGenerator"):
+        TextCompleter(SamplingSeq2SeqGenerator(zoo.shared("t5")), tokenizer)
+
+
+def test_a_processor_that_returns_no_scores_and_a_missing_source_are_named(model):
+    prompt = torch.tensor([[5]])
+    for kind in (SamplingSequenceGenerator, foredraft.BeamSearchSequenceGenerator):
+        for processor in (lambda _, scores: None, lambda _, scores: scores[None]):
+            with pytest.raises(InputError, match=r"must return scores of shape \[259\]"):
+                kind(model, step_processors=[processor])(prompt)
+    with pytest.raises(InputError, match="source_seqs must be a tensor"):
+        SamplingSeq2SeqGenerator(zoo.shared("t5"))(None, None, prompt)
+
+
 @pytest.mark.parametrize("name", ["t5", "bart"])
 def test_seq2seq_equals_transformers_with_sources_padded_on_the_left(name):
     model, sources = with_ends(zoo.build(name), ENDS[::3]), [[5, 6, 7, 8, 9, 2], [30, 2], [9, 9, 4, 2]]
@@ -173,6 +199,7 @@ def test_max_seq_len_bounds_each_row(model):
         {"step_processors": [3]},
         {"draft": "nonsense"},
         {"budget": -1},
+        {"max_new_tokens": 8},
     ],
 )
 def test_a_bad_option_is_named(model, options):
