@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from foredraft.api.padding import pad, padding_mask
+from foredraft.api.predictor.batching import listed
 from foredraft.api.predictor.scorer import Scorer, Scores, Segment, device_of, unshifted_scores, weights_version
 from foredraft.engine.errors import InputError
 
@@ -62,13 +63,21 @@ class AdapterScorer(Scorer):
         return context or None, sequence
 
     def context_tokens(self, context: str | None) -> list[int]:
-        return list(self._adapter.tokenize(context)) if context else []
+        return self._tokenize(context) if context else []
 
     def segment(self, sequence: str, *, after_context: bool) -> Segment:
         if self._adapter.separator in sequence:
             raise InputError(f"it holds {self._adapter.separator!r}, which would add to the context that it was given")
-        tokens = list(self._adapter.tokenize(sequence))
+        tokens = self._tokenize(sequence)
         return Segment(tokens, [token not in self._adapter.boundary_tokens for token in tokens])
+
+    def _tokenize(self, text: str) -> list[int]:
+        name = f"{type(self._adapter).__name__}.tokenize"
+        try:
+            tokens = self._adapter.tokenize(text)
+        except (ValueError, LookupError) as error:  # a letter that it doesn't know; the planner adds whose
+            raise InputError(f"{name} raised {type(error).__name__}: {error}") from error
+        return listed(f"what {name} returns", tokens)
 
     def refresh(self) -> object:
         return weights_version(self._adapter.model)
@@ -80,6 +89,8 @@ class AdapterScorer(Scorer):
         context, encoded = state
         sequences = [segment.tokens for segment in segments]
         outputs = self._adapter.forward(self._adapter.prepare_batch(context, sequences), encoded)
+        if not (isinstance(outputs, (tuple, list)) and [isinstance(each, Tensor) for each in outputs] == [True, True]):
+            raise InputError(f"{type(self._adapter).__name__}.forward must return two tensors: logits and embeddings")
         wanted = [len(sequences), max(map(len, sequences))]
         if any(list(output.shape[:2]) != wanted for output in outputs):
             raise InputError(

@@ -59,7 +59,7 @@ def plan_batches(
             error = SequenceError()
             error.index, error.cause = index, str(cause)
             error.args = (error.about(ids[index], context_id),)
-            raise error from None
+            raise error from cause.__cause__
     batches: list[list[int]] = []
     for group in groups.values():
         for place, (length, index) in enumerate(sorted(group)):

@@ -17,6 +17,7 @@ from foredraft.api.engine import Engine
 from foredraft.api.predictor.scorer import Scorer, Scores, Segment, Template, plain_tokens, weights_version
 from foredraft.engine.backend import Backend, Cache, Output
 from foredraft.engine.forcing import branch, force, fork_whole, log_probs, prefill
+from foredraft.kernels.transformers.backend import TransformersBackend
 
 _TREE_ROWS = 240
 _MOST_FORKS = 32  # open at once; off the native backend, each is a copy of the context's cache
@@ -41,6 +42,7 @@ class CausalScorer(Scorer):
         self._prefixes = model.prefixes if isinstance(model, Engine) else None
         self._head = Template.of(tokenizer, pair=False).head
         self.mask_token = tokenizer.mask_token_id
+        self._shared: Backend | None = None
         self.refresh()
 
     def context_tokens(self, context: str | None) -> list[int]:
@@ -52,7 +54,11 @@ class CausalScorer(Scorer):
 
     def refresh(self) -> object:
         loaded = isinstance(self._model, Engine)
-        self._backend = self._model.backend if loaded else cached_backend(self._model, self._backend_name)[0]
+        shared = self._model.backend if loaded else cached_backend(self._model, self._backend_name)[0]
+        if shared is not self._shared:
+            # All the caches of a transformers backend have one dtype, which another's autocast would change.
+            own = not loaded and isinstance(shared, TransformersBackend)
+            self._shared, self._backend = shared, TransformersBackend(self._model) if own else shared
         self.max_length, self.vocab_size = self._backend.context_limit, self._backend.vocab_size
         return self._backend, None if loaded else weights_version(self._model)
 

@@ -20,6 +20,8 @@ from foredraft.engine.errors import InputError, UnsupportedModelError
 def make_scorer(model: Any, tokenizer: Any, backend: str | None, autocast: bool) -> tuple[Scorer, nn.Module | None]:
     """The scorer, and the torch module that it runs, if there is one."""
     if isinstance(model, BlockCausalAdapter):
+        if tokenizer is not None or backend not in (None, "auto"):
+            raise InputError("an adapter tokenises and runs its model itself; pass no tokenizer and no backend")
         return AdapterScorer(model), model.model.eval()
     name, module = type(model).__name__, torch_model(model)
     if is_encoder_decoder(model):
@@ -31,7 +33,9 @@ def make_scorer(model: Any, tokenizer: Any, backend: str | None, autocast: bool)
             raise InputError(f'the {model.backend.name} backend has no autocast; load with backend="transformers"')
         if module is not None and is_masked(module.config):
             raise UnsupportedModelError("the engine's model is bidirectional; pass it as a transformers masked model")
-        return CausalScorer(model, model.tokenizer if tokenizer is None else tokenizer, "auto"), module
+        tokenizer = model.tokenizer if tokenizer is None else tokenizer
+        # Keys and values rounded by autocast must stay out of the engine's prefix cache.
+        return CausalScorer(module if autocast else model, tokenizer, "transformers"), module
     # Scoring is bound by arithmetic, where packing a copy of the weights gains little, and a
     # model's own forward pass stays closest to what its owner would compute.
     backend = backend or "transformers"

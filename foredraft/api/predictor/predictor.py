@@ -46,14 +46,15 @@ class Predictor:
     ) -> None:
         require_count("max_batch_tokens", max_batch_tokens, 1)
         require_count("cache_size", cache_size, 1 if use_cache else 0)
-        if isinstance(fields_to_save, str) or not fields_to_save or not set(fields_to_save) <= set(FIELDS):
+        fields_to_save = listed("fields_to_save", fields_to_save)
+        if not fields_to_save or not all(field in FIELDS for field in fields_to_save):
             raise InputError(f"fields_to_save must list some of {', '.join(FIELDS)}, not {fields_to_save!r}")
         self._scorer, self._module = make_scorer(model, tokenizer, backend, autocast)
         if save_masked_positions_only and self._scorer.mask_token is None:
             raise InputError("only masked positions are to be saved, but this model has no mask token")
         self.model, self.max_batch_tokens = model, max_batch_tokens
         self.use_cache, self.cache_size = use_cache, cache_size
-        self.fields_to_save = list(fields_to_save)
+        self.fields_to_save = fields_to_save
         self.save_masked_positions_only = save_masked_positions_only
         self.keep_predictions_in_gpu = keep_predictions_in_gpu
         self.autocast, self.progress = autocast, progress
@@ -106,7 +107,9 @@ class Predictor:
     ) -> list[Prediction]:
         """Predictions in input order. Each one's `id` and `context_id` come from its metadata."""
         pairs = as_pairs(self._scorer, sequences)
-        metadata = [{}] * len(pairs) if sequence_metadata is None else sequence_metadata
+        metadata = [{}] * len(pairs) if sequence_metadata is None else listed("sequence_metadata", sequence_metadata)
+        if wrong := [each for each in metadata if not isinstance(each, Mapping)]:
+            raise InputError(f"sequence_metadata must hold dicts with id and context_id, not {wrong[0]!r:.40}")
         if len(metadata) != len(pairs):
             raise InputError(f"sequence_metadata has {len(metadata)} items for {len(pairs)} sequences; give one each")
         names = [{"id": each.get("id", i), "context_id": each.get("context_id")} for i, each in enumerate(metadata)]

@@ -248,6 +248,32 @@ def test_autocast_rounds_but_stays_close(make):
     assert 1e-4 < (exact - rough).abs().max() < 0.3
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+def test_autocast_rounds_nobody_elses_contexts(tiny_folder, loaded):
+    model = foredraft.load(tiny_folder, backend="transformers") if loaded else zoo.build("gpt2")
+    inputs, tokenizer = [("context " * 12, "word")], byte_tokenizer()
+    exact, rough = (Predictor(model, tokenizer, autocast=autocast) for autocast in (False, True))
+    wanted = Predictor(model, tokenizer, use_cache=False).predict_batch(inputs)[0]["logits"]
+    for _ in range(2):
+        assert (rough.predict_batch(inputs)[0]["logits"] - wanted).abs().max() > 1e-4
+        torch.testing.assert_close(exact.predict_batch(inputs)[0]["logits"], wanted, atol=1e-5, rtol=0)
+
+
+def test_an_adapter_may_tokenise_to_tensors_and_its_mistakes_are_named():
+    adapter = block_causal()
+    tokenize, adapter.tokenize = adapter.tokenize, lambda text: torch.tensor(tokenize(text))
+    predictor = Predictor(adapter, fields_to_save=iter(["logits"]))
+    assert [len(predictor.predict_batch(["MK,AY"])[0]["logits"]) for _ in range(2)] == [2, 2]
+    assert predictor.counters.prefix_hits == 4
+    with pytest.raises(InputError, match=r"sequence 'odd': Adapter\.tokenize raised ValueError"):
+        predictor.predict(["MK", "MXK"], ["fine", "odd"])
+    with pytest.raises(InputError, match="sequence_metadata must hold dicts"):
+        predictor.predict_batch(["MK"], ["name"])
+    adapter.forward = lambda batch, state: adapter.model(batch["input_ids"])
+    with pytest.raises(InputError, match="two tensors"):
+        predictor.predict_batch(["MK"])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -281,6 +307,8 @@ def test_what_cannot_be_scored_is_refused():
         ((model, tokenizer), {"save_masked_positions_only": True}, "no mask token"),
         ((model, tokenizer), {"autocast": True, "backend": "native"}, "autocast needs"),
         ((model,), {}, "no tokenizer"),
+        ((block_causal(), tokenizer), {}, "tokenises and runs"),
+        ((block_causal(),), {"backend": "native"}, "tokenises and runs"),
         ((model.model, tokenizer), {}, "no language model head"),
         ((zoo.shared("t5"), tokenizer), {}, "encoder-decoder"),
     ]:
