@@ -44,6 +44,8 @@ class Service:
         self._in_intake += 1
         try:
             job = await asyncio.to_thread(self.intake.job, body)
+        except Exception as error:  # left to Starlette, an unforeseen one would cost the client its connection
+            raise ApiError.of(error) from None
         finally:
             self._in_intake -= 1
         return Answer(self.worker, reply(body, job, self.intake.name), self.settings.client_timeout)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from time import monotonic
 
 from foredraft.api.engine import Engine
-from foredraft.candidates.merged import MergedDrafter
 from foredraft.engine.backend import NO_TOKEN
 from foredraft.engine.drafter import NoDrafter
 from foredraft.engine.errors import DrafterError, InputError
@@ -17,7 +16,7 @@ from foredraft.engine.request import Request
 from foredraft.engine.selector import IndependentSelector
 from foredraft.engine.step import Step, Verified
 from foredraft.server.errors import ApiError
-from foredraft.server.grammar import ForcedDrafter
+from foredraft.server.grammar import WithForced
 from foredraft.server.job import Choice, Delta, Job
 from foredraft.server.metrics import Metrics
 from foredraft.server.room import Room
@@ -54,9 +53,7 @@ class Batch:
         self._queue: deque[Request] = deque()
         self._running: list[Request] = []  # the oldest first
         self._faults = 0
-        drafter = engine.drafter
-        if not isinstance(drafter, NoDrafter):
-            drafter = MergedDrafter([ForcedDrafter(), drafter])
+        drafter = engine.drafter if isinstance(engine.drafter, NoDrafter) else WithForced(engine.drafter)
         selector = _RecordingSelector(self._owners)
         self._loop = Loop(engine.backend, drafter, engine.budget, selector=selector, prefixes=engine.prefixes)
         self._loop.register_pass_hook(self._publish)

@@ -11,6 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
+from foredraft.candidates.merged import MergedDrafter
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.engine.errors import InputError
@@ -78,3 +79,21 @@ class ForcedDrafter(CandidateGenerator):
             if isinstance(processor, Grammar):
                 return Tree.chain(processor.forced(request.tokens)[:nodes], confidence=1.0)
         return NO_TREE
+
+
+class WithForced(MergedDrafter):
+    """A drafter that is bound already. It drafts as it does anywhere else, until a grammar forces a token."""
+
+    def __init__(self, drafter: CandidateGenerator) -> None:
+        super().__init__([ForcedDrafter(), drafter])
+        self.wants_hidden = drafter.wants_hidden
+
+    @property
+    def name(self) -> str:
+        return self.members[1].name
+
+    def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
+        forced, drafter = self.members
+        if any(forced.propose(requests, allowance)):
+            return super().propose(requests, allowance)
+        return drafter.propose(requests, allowance)

@@ -43,6 +43,8 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
     name: str | None = None
+    parsed: Any = None
+    """OpenAI's client sends this copy of `content` along when an answer from its `parse` is passed back."""
 
     def for_template(self) -> dict[str, str]:
         message = {"role": "system" if self.role == "developer" else self.role, "content": text_of(self.content, "\n")}
@@ -106,7 +108,12 @@ class Generation(Body):
     prediction: Prediction | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+
+    # Labels, which ask nothing of the answer.
     user: str = ""
+    metadata: dict[str, str] | None = None
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
 
     # Not OpenAI's, but common among open servers.
     top_k: int = Field(0, ge=-1)
@@ -153,11 +160,6 @@ class ChatBody(Generation):
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=settings.MAX_TOP_LOGPROBS)
-
-    # Labels, which ask nothing of the answer.
-    metadata: dict[str, str] | None = None
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
 
     @property
     def prompts(self) -> Sequence[Any]:

@@ -85,6 +85,12 @@ class Reply:
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def chunks(self, deltas: Iterable[Delta]) -> list[Json]:
+        """An empty chunk opens each choice, in order: OpenAI's client files choices by their first appearance."""
+        unopened = () if self._begun else self.job.choices
+        empty = (Delta(each.index, "", [], [] if each.recorder else None, None) for each in unopened)
+        return [self._chunk([self._choice(delta)], None) for delta in empty] + super().chunks(deltas)
+
     def _content(self, delta: Delta, first: bool) -> Json:
         if not self.job.stream:
             return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}

@@ -185,6 +185,32 @@ def test_a_broken_drafter_fails_no_request(load, plain, method):
         assert server.metric("drafter_faults_total") > 0
 
 
+def test_the_default_drafter_learns_as_it_does_outside_the_server(load):
+    expected = load(draft="auto").generate("abc", raw=True, max_new_tokens=150, end_tokens=()).counters
+    (engine := load(draft="auto")).end_tokens = frozenset()
+    with serving(engine) as server:
+        server.post(prompt="abc", max_tokens=150, temperature=0)
+        counts = server.metric("drafted_nodes_total"), server.metric("accepted_total")
+    assert counts == (expected.drafted, expected.accepted)
+
+
+def test_a_drafter_gets_the_hidden_states_that_it_wants(load):
+    widths = set()
+
+    class Head(CandidateGenerator):
+        wants_hidden = True
+
+        def draft(self, tokens, budget):
+            return Tree()
+
+        def observe(self, verified):
+            widths.update(entry.hidden.shape[1] for entry in verified)
+
+    with serving(load(draft=Head())) as server:
+        server.post(**LONG | {"max_tokens": 3})
+        assert (widths, server.metric("drafter_faults_total")) == ({48}, 0)
+
+
 def test_a_worker_that_dies_says_so(load):
     with serving(load()) as server:
         server.service.worker._batch.step = lambda: 1 / 0

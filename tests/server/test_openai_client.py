@@ -62,6 +62,17 @@ def test_a_chat_stream_adds_up_to_the_whole_answer(server):
         assert streamed == [entry.bytes for entry in choice.logprobs.content]
 
 
+def test_the_clients_stream_helper_puts_several_choices_together(server):
+    # It needs each choice opened in order, though one that starts with part of a character has its text later.
+    for seed in range(4):
+        options = {"seed": seed, "n": 4, "logprobs": True, "logit_bias": NO_END}
+        with server.openai.chat.completions.stream(model="tiny", messages=MESSAGES, max_tokens=8, **options) as stream:
+            streamed = stream.until_done().current_completion_snapshot.choices
+        for ours, whole in zip(streamed, chat(server, max_tokens=8, **options).choices, strict=True):
+            assert (ours.index, ours.message.content) == (whole.index, whole.message.content)
+            assert [each.bytes for each in ours.logprobs.content] == [each.bytes for each in whole.logprobs.content]
+
+
 def test_prompts_may_be_lists_of_text_or_ids(server, plain):
     prompts = ["one", "and two"]
     ids = plain.tokenizer(prompts)["input_ids"]
@@ -134,6 +145,7 @@ def test_a_prediction_is_drafted_and_counted(server):
     assert quick < slow * 0.7
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # the client's, as it sends `parsed` back
 def test_the_clients_helpers_parse_and_continue(server):
     class Pet(pydantic.BaseModel):
         kind: Literal["cat", "dog"]
@@ -144,7 +156,7 @@ def test_the_clients_helpers_parse_and_continue(server):
     )
     assert isinstance(message.parsed, Pet)
     reply = chat(server, seed=0).choices[0].message
-    turns = [*MESSAGES, reply, {"role": "user", "content": [{"type": "text", "text": "more"}]}]
+    turns = [*MESSAGES, message, reply, {"role": "user", "content": [{"type": "text", "text": "more"}]}]
     options = {"model": "tiny", "messages": turns, "max_completion_tokens": 5, "logit_bias": LETTERS}
     with server.openai.chat.completions.stream(**options) as stream:
         assert re.fullmatch("[a-f]{5}", "".join(event.delta for event in stream if event.type == "content.delta"))

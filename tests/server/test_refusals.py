@@ -67,6 +67,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, body, param):
 def test_values_that_ask_for_nothing_are_taken(server):
     idle = {"tools": [], "tool_choice": "none", "store": False, "stop": None, "audio": None, "user": "u", "n": None}
     assert server.tokens(**CHAT, **idle, seed=1) == server.tokens(**CHAT, seed=1)
+    labels = {"user": "u", "metadata": {"a": "b"}, "safety_identifier": "s", "prompt_cache_key": "k"}
+    assert [server.post(**body, **labels).status_code for body in (CHAT, TEXT)] == [200, 200]
 
 
 def test_the_context_can_be_filled_but_not_passed(server):
@@ -125,6 +127,13 @@ def test_a_body_that_is_too_large_or_late_is_refused_unread(load):
         assert status_after_headers(100) == 408
         error_of(server.http.post("/v1/completions", content=iter([b" " * 60] * 2), headers=JSON), 413)
         assert server.http.post("/v1/completions", content=json.dumps(TEXT).ljust(100), headers=JSON).status_code == 200
+
+
+def test_an_unforeseen_error_is_a_counted_500(load):
+    with serving(load()) as server:
+        server.service.intake.job = lambda body: 1 / 0
+        assert error_of(server.post(**TEXT), 500)["type"] == "server_error"
+        assert server.metric("responses_total", status="500") == 1
 
 
 def test_a_response_may_hold_only_so_many_logprobs(load, monkeypatch):
