@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from foredraft.files.records import Record, read_records
 
 FIELDS = ("prompt", "turns", "messages", "prompts", "question", "text")
 """Where a row's prompt may be. The first of these that it has is used."""
+
+_LIST = re.compile(r"""\s*\[\s*['"{].*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +66,11 @@ def _prompt(record: Record) -> tuple[list[str], list[dict[str, Any]] | None]:
         raise record.error(f'no "prompt", "turns" or "messages" among the keys {_shown(list(record.values))}')
     value = record.values[name]
     if name in ("turns", "messages") and isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
+        try:
             value = json.loads(value)  # a list in a table's cell
+        except (ValueError, RecursionError):
+            if _LIST.fullmatch(value):  # as data frames print one; its brackets and quotes are no prompt
+                raise record.error(f'"{name}" holds a list that is not JSON; write it as in ["a", "b"]') from None
     if name == "messages" or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
         return [], _messages(record, value)
     turns = value if name == "turns" and isinstance(value, list) else [value]

@@ -12,13 +12,13 @@ from typing import Any
 
 from foredraft.engine.errors import InputError
 from foredraft.files.lines import Line, line_error, name_of, read_lines
-from foredraft.files.tables import TITLE_LINES, find_header, key_of, table_rows
+from foredraft.files.tables import TITLE_LINES, is_table, key_of, table_rows
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 Parser = Callable[[str, Iterator[Line], Sequence[str]], Rows]
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"(\\.|[^"\\])*"\s*(,|\]\s*\Z)')
-_FASTA_START = re.compile(r"\s*>.*\n\s*[A-Z*-]+\s*$", re.MULTILINE)
+_FASTA_START = re.compile(r"\s*>(.*\n\s*[A-Z*-]+|\S.*\n\s*[A-Za-z*-]+)\s*$", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 
 
@@ -58,7 +58,7 @@ def read_records(path: str | Path, fields: Sequence[str]) -> Iterator[Record]:
 def _head(lines: Iterator[Line]) -> list[Line]:
     """The first lines, from the first that isn't blank."""
     first = next((line for line in lines if line[1].strip()), None)
-    return [first, *islice(lines, TITLE_LINES)] if first else []
+    return [first, *islice(lines, TITLE_LINES + 1)] if first else []
 
 
 def _parser(path: str, head: list[Line], fields: Sequence[str]) -> Parser:
@@ -74,8 +74,7 @@ def _parser(path: str, head: list[Line], fields: Sequence[str]) -> Parser:
         return _json_document_rows if spread else _json_line_rows
     if _FASTA_START.match(start):
         return _fasta_rows
-    header = find_header(head[:1], fields)
-    return table_rows if header and len(header.names) > 1 and not header.padded else _text_rows
+    return table_rows if is_table(head, fields) else _text_rows
 
 
 def _text_rows(path: str, lines: Iterator[Line], fields: Sequence[str]) -> Rows:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -15,6 +16,7 @@ TITLE_LINES = 20
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
+_NAME = re.compile(r"[^\W\d_][^\W_]*(_[^\W_]+){0,2}")  # a few words: no number and no sentence
 _LONGEST_CELL = 2**31 - 1  # the csv module's own limit is less than a long prompt
 
 
@@ -32,20 +34,47 @@ def key_of(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 
 
+def is_table(head: Sequence[Line], fields: Sequence[str]) -> bool:
+    """Whether a file of no known suffix starts as a table does. Below a title, a row must bear the header out."""
+    header = find_header(head[: TITLE_LINES + 1], fields)
+    if header is None or len(header.names) < 2 or header.padded:
+        return False
+    rows = csv.reader((text for number, text in head if number > header.line), delimiter=header.delimiter)
+    return header.line == head[0][0] or len(next(filter(None, rows), [])) == len(header.names)
+
+
 def find_header(lines: Sequence[Line], fields: Sequence[str]) -> Header | None:
-    """The first of the lines that name the most `fields` in the most columns."""
+    """The first of the lines that look most like one. A title may spell one of `fields`, and so may a row's cell."""
     csv.field_size_limit(_LONGEST_CELL)
-    best, best_rank = None, (0, 0, 0)
-    for number, text in lines:
-        for delimiter in _DELIMITERS:
-            names = [key_of(cell) for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
-            found = len(set(names) & set(fields))
-            rank = (found, sum(map(bool, names)), len(names))
-            if found and rank > best_rank:
-                padded = text.count(f"{delimiter} ") == len(names) - 1 > 0
-                # With one column, a comma is part of the text: nothing tells the writer to quote it.
-                best, best_rank = Header(number, names, delimiter if names[1:] else _NO_DELIMITER, padded), rank
+    headers = [_as_header(number, text, fields) for number, text in lines if text.strip(f" \n{_DELIMITERS}")]
+    best = max(filter(None, headers), key=lambda header: _likeness(header, fields), default=None)
+    if best and sum(map(bool, best.names)) == 1:  # such as the title "Prompts" over the one column "prompt"
+        below = next(iter(headers[headers.index(best) + 1 :]), None)
+        if below and sum(map(bool, below.names)) == 1 and below.names != best.names:
+            return below
     return best
+
+
+def _as_header(number: int, text: str, fields: Sequence[str]) -> Header | None:
+    """A line that names any of `fields`, cut at the delimiter that finds the most of them in the most columns."""
+    best, best_rank = None, (0, 0, 0)
+    for delimiter in _DELIMITERS:
+        names = [key_of(cell) for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
+        found = len(set(names) & set(fields))
+        rank = (found, sum(map(bool, names)), len(names))
+        if found and rank > best_rank:
+            padded = text.count(f"{delimiter} ") == text.count(delimiter) and len(names) > 1
+            # With one column, a comma is part of the text: nothing tells the writer to quote it.
+            best, best_rank = Header(number, names, delimiter if names[1:] else _NO_DELIMITER, padded), rank
+    return best
+
+
+def _likeness(header: Header, fields: Sequence[str]) -> tuple[bool, int, bool, bool]:
+    """Several columns that aren't prose cut at its commas; then the most `fields`, among nothing but names."""
+    names = [name for name in header.names if name]
+    only_names = all(map(_NAME.fullmatch, names))
+    several = len(names) > 1 and (only_names or not header.padded)
+    return several, len(set(names) & set(fields)) if only_names else 0, not header.padded, len(header.names) > 1
 
 
 def table_rows(path: str, lines: Iterator[Line], fields: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -22,12 +22,12 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
     """A temporary path to write to, which takes the place of `path` if the block succeeds."""
     target = Path(path).expanduser()
     if target.exists() and not target.is_file():  # a device or a pipe can't be replaced
-        with _naming(path, target):
+        with naming(path, target):
             yield target
         return
     target = target.resolve()
     temporary = target.with_name(f".{secrets.token_hex(4)}.{target.name[-100:]}")
-    with _naming(path, temporary):
+    with naming(path, temporary):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
@@ -97,7 +97,7 @@ class Journal:
                 pass
         assert self._end is not None
         data = b"\n" * self._unended + json.dumps(row).encode() + b"\n"
-        with _naming(self.path):
+        with naming(self.path):
             try:
                 self._drop_torn_line(file)
                 written = 0
@@ -150,7 +150,7 @@ def _lock(file: FileIO) -> bool:
 
 
 @contextmanager
-def _naming(path: str | Path, stand_in: Path | None = None) -> Iterator[None]:
+def naming(path: str | Path, stand_in: Path | None = None) -> Iterator[None]:
     """Make an error name the user's file: a failed write names none, or the temporary one."""
     try:
         yield

@@ -37,6 +37,9 @@ LAYOUTS = {
     "unicode-text.txt": table(delimiter="\t"),
     "no-suffix": table(),
     "titled.csv": 'Text\n"Exported, 5" wide\n\n' + table(),
+    "titled-unicode-text.txt": "My export\t\n" + table(delimiter="\t"),
+    "titled-no-suffix": "My export\n\n" + table(),
+    "dated.csv": "Text, March 2024\nText,2024\n" + table(),
     "sep.csv": "sep=;\n" + table(delimiter=";"),
     "header-case.csv": table().replace("id,text", "ID,Text "),
     "empty-rows.csv": table().replace("\nb,", "\n,\n\nb,") + ",\n",
@@ -76,6 +79,29 @@ def test_a_record_knows_its_first_line(tmp_path, name, content, lines):
 )
 def test_plain_lines_that_resemble_other_formats_stay_plain(tmp_path, first):
     assert [record.values["text"] for record in read(tmp_path, "a.txt", f"{first}\nand more\n")] == [first, "and more"]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        (",kind,text\n0,story,One.\n1,context,Two.\n2,story,Three.\n", ["One.", "Two.", "Three."]),
+        ("text,kind,form\nOne.,a,b\nTwo.,context,text\nThree.,a,b\n", ["One.", "Two.", "Three."]),
+        ("text\nOne.\nDefine: word, text, page\nThree.\n", ["One.", "Define: word, text, page", "Three."]),
+        ("Text\nid,text,Price ($)\n1,One.,2\n", ["One."]),
+        ("Context\n\ntext\nOne.\ncontext\n", ["One.", "context"]),
+    ],
+)
+def test_neither_a_row_nor_a_title_is_taken_for_the_header(tmp_path, content, texts):
+    assert [record.values.get("text") for record in read(tmp_path, "a.csv", content)] == texts
+
+
+def test_a_later_line_that_resembles_a_header_leaves_plain_lines_plain(tmp_path):
+    lines = ["Define these:", "word,text,page", "Then rest.", "Define: word, text, page", "One, two, three."]
+    assert [record.values["text"] for record in read(tmp_path, "a.txt", "\n".join(lines))] == lines
+
+
+def test_fasta_in_lower_case_is_known_without_its_suffix(tmp_path):
+    assert [record.values for record in read(tmp_path, "a.fas", ">chr1\nacGT\n")] == [{"id": "chr1", "text": "acGT"}]
 
 
 def test_fasta_joins_wrapped_sequences_and_takes_the_name(tmp_path):
