@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from time import perf_counter
 
 from foredraft.cli import options
 from foredraft.cli.answers import Answer, Job
 from foredraft.cli.streaming import Palette, stream_answer
-from foredraft.cli.terminal import counters_line, note, printable, progress, show
+from foredraft.cli.terminal import counters_line, note, printable, progress, results_only, show
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.errors import InputError
 from foredraft.files.lines import read_text
@@ -53,7 +54,7 @@ def run(args: Namespace) -> None:
         if args.color or not (args.input or args.json or args.output or args.ray):
             _stream(args, job, rows)
         else:
-            _collect(args, job, rows[done:], done, journal)
+            _collect(args, job, rows[done:], done, journal, stack.enter_context(results_only()))
 
 
 def _check(args: Namespace) -> None:
@@ -95,8 +96,9 @@ def _stream(args: Namespace, job: Job, rows: list[PromptRow]) -> None:
         note(counters_line(result.counters, engine.backend.name, engine.backend_reason))
 
 
-def _collect(args: Namespace, job: Job, rows: list[PromptRow], done: int, journal: Journal | None) -> None:
-
+def _collect(
+    args: Namespace, job: Job, rows: list[PromptRow], done: int, journal: Journal | None, write: Callable[[str], None]
+) -> None:
     if args.ray:
         answers = job.answers_on_ray(args.ray, rows, **options.ray_options(args))
     else:
@@ -111,7 +113,7 @@ def _collect(args: Namespace, job: Job, rows: list[PromptRow], done: int, journa
                 journal.append(answer.as_json(row) | {"fingerprint": job.fingerprint(row)})
             if args.json or not journal:
                 with bar.external_write_mode():
-                    show(f"{json.dumps(answer.as_json(row))}\n" if args.json else _as_text(row, answer))
+                    write(f"{json.dumps(answer.as_json(row))}\n" if args.json else _as_text(row, answer))
             totals.add_sequence(answer.counters)
             totals.steps += answer.counters.steps
             totals.drafted += answer.counters.drafted

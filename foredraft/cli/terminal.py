@@ -7,8 +7,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from typing import Any
 
 from foredraft.engine.counters import GenerationCounters
@@ -30,6 +31,14 @@ def printable(text: str) -> str:
 def show(text: str) -> None:
     """Write to standard output now."""
     print(text, end="", flush=True)
+
+
+@contextmanager
+def results_only() -> Iterator[Callable[[str], None]]:
+    """A `show` that has standard output to itself: Ray prints its warnings there, and a plug-in may print too."""
+    write = partial(print, end="", file=sys.stdout, flush=True)
+    with redirect_stdout(sys.stderr):
+        yield write
 
 
 def note(message: str) -> None:

@@ -108,6 +108,13 @@ def test_a_file_is_answered_in_order(generate, plain, prompts, batch_size):
     assert [(row["id"], row["tokens"]) for row in rows] == [(n, each.tokens) for n, each in enumerate(expected, 1)]
 
 
+def test_what_ray_or_a_plugin_prints_stays_out_of_the_results(generate, prompts, tmp_path):
+    source = "import foredraft\nclass Loud(foredraft.CandidateGenerator):\n def draft(self, *_):"
+    (tmp_path / "loud.py").write_text(f"{source} return print('noise') or foredraft.Tree()")
+    run = generate("--input", prompts, "--json", "--budget", 1, "--draft", f"{tmp_path}/loud.py:Loud")
+    assert (len(without_counters(run.out)), "noise" in run.err) == (len(PROMPTS), True)
+
+
 def test_a_file_as_text_has_a_heading_an_answer_and_one_summary(generate, plain, prompts):
     run = generate("--input", prompts)
     expected = plain.generate(PROMPTS, max_new_tokens=16)

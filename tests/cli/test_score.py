@@ -8,6 +8,7 @@ from foredraft.api.predictor import Predictor
 from foredraft.cli import score
 from foredraft.cli.main import main
 from tests.api.predictor.test_predictor import proteins, tiny_masked
+from tests.files.test_writing import room_for
 from tests.support import byte_tokenizer, tiny_llama
 
 FILES = {
@@ -110,6 +111,21 @@ def test_an_interrupted_run_keeps_the_old_file_and_the_new_results(run, tmp_path
     assert len(partial.read_text().splitlines() if name == "out.jsonl" else load_file(partial)) == 256
     status, _, err = run("a.txt", "--output", name)
     assert status == 2 and "unfinished" in err
+
+
+def test_a_full_disk_leaves_the_results_so_far_readable(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("foredraft.cli.score_output._BLOCK", 1000)
+    sequences = [f"A{index}" for index in range(500)]
+    (tmp_path / "a.txt").write_text("\n".join(sequences))
+    for name in ("o.jsonl", "o.safetensors"):
+        with room_for(100_000):
+            status, _, err = run("a.txt", "--fields", "mean_token_embeddings", "--output", name)
+        assert (status, f"{name}.partial: File too large" in err) == (2, True)
+    rows = [json.loads(line) for line in (tmp_path / "o.jsonl.partial").read_text().splitlines()]
+    tensors = load_file(tmp_path / "o.safetensors.partial")
+    assert len(tensors) == 256 > len(rows) > 50
+    for index, row in enumerate(rows):
+        assert tensors[f"{index}/mean_token_embeddings"].tolist() == row["mean_token_embeddings"]
 
 
 def test_what_a_library_prints_stays_out_of_the_results(run, monkeypatch):
