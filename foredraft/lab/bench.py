@@ -16,8 +16,10 @@ from tqdm import tqdm
 from foredraft import __version__
 from foredraft.api.cluster import ray_map, worker_threads
 from foredraft.candidates.registry import plugin_files
+from foredraft.candidates.spec import parse_spec
 from foredraft.engine.errors import InputError
 from foredraft.files.writing import Journal
+from foredraft.lab.machine import describe_host
 from foredraft.lab.results import write_results
 from foredraft.lab.runner import Batch, Runner, Settings
 from foredraft.lab.workload import Question
@@ -48,7 +50,7 @@ def bench(
     folder, size = Path(out).expanduser(), settings.batch_size
     batches = [Batch(at // size, list(questions[at : at + size])) for at in range(0, len(questions), size)]
     keys = _keys(batches, settings.warm)
-    identity = _identity(settings)
+    identity = _identity(settings, ray)
     with Journal(folder / JOURNAL) as journal:
         done = {} if overwrite else _finished(journal, identity)
         jobs: dict[str, Job] = {"profile": None, **dict(zip(keys, batches, strict=True))}
@@ -98,12 +100,20 @@ def _keys(batches: Sequence[Batch], warm: bool) -> list[str]:
     return list(keys)
 
 
-def _identity(settings: Settings) -> dict[str, Any]:
+def _identity(settings: Settings, ray: dict[str, Any] | None) -> dict[str, Any]:
     """What must be the same for two runs' figures to be pooled."""
-    plugins = {str(path): _digest(path.read_bytes()) for side in settings.sides for path in plugin_files(side.draft)}
+    paths = {path for side in settings.sides for path in _drafter_files(side.draft)}
+    files = {str(path): _digest(path.read_bytes()) for path in paths if path.is_file()}
+    machine = {"Ray workers": ray.get("workers")} if ray else describe_host()
     about = asdict(settings)
     about = {"version": [VERSION, __version__]} | about.pop("model") | about.pop("options") | about
-    return json.loads(json.dumps(about | {"drafter files": plugins}, default=str))
+    return json.loads(json.dumps(about | {"drafter files": files, "machine": machine}, default=str))
+
+
+def _drafter_files(spec: str) -> list[Path]:
+    """Its plug-ins, and what its drafters know from the start."""
+    given = (part.arguments.get(key) for part in parse_spec(spec) for key in ("table", "corpus"))
+    return [*plugin_files(spec), *(Path(path).expanduser() for path in given if isinstance(path, str))]
 
 
 def _finished(journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:

@@ -11,15 +11,19 @@ from typing import Any
 import torch
 
 import foredraft
+from foredraft.engine.backend import Backend
 
 
-def describe_machine(model: dict[str, Any]) -> dict[str, Any]:
+def describe_host() -> dict[str, Any]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {"processor": _processor(), "cores": cores}
+
+
+def describe_machine(model: dict[str, Any], backend: Backend) -> dict[str, Any]:
     """`model` holds the arguments of `load`."""
     device = str(model.get("device", "cpu"))
-    return {
-        "processor": _processor(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "threads": model.get("threads") or torch.get_num_threads(),
+    return describe_host() | {
+        "threads": getattr(backend, "threads", None) or model.get("threads") or torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.startswith("cuda") else device,
         "system": platform.platform(),
         "versions": {

@@ -137,7 +137,7 @@ class OnTrace(CandidateGenerator):
     """Hides rejected nodes from a drafter that reads logits, since no trace knows what follows them."""
 
     def __init__(self, drafter: CandidateGenerator, backend: TraceBackend) -> None:
-        self.drafter, self.backend = drafter, backend
+        self.drafter, self.backend, self.wants_hidden = drafter, backend, drafter.wants_hidden
 
     @property
     def name(self) -> str:

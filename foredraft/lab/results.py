@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -52,6 +53,7 @@ def write_results(
         "skipped": skipped,
         "summary": summarise(turns),
     }
+    _remove_earlier_answers(folder)
     write_summary(folder / "results.json", results)
     _write_spec_bench(folder / "spec-bench", turns)
     traces.write_traces(folder / traces.FILE_NAME, recording, sorted(recorded, key=lambda trace: trace.question))
@@ -104,16 +106,30 @@ def _mismatches(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
                     yield {"side": side, "question_id": turn.question_id, "turn": number, "token": token}
 
 
+def _remove_earlier_answers(folder: Path) -> None:
+    """An overwritten run's sides must not lie among this one's. Other files are the user's."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # no run was finished here
+        sides = dict.fromkeys(str(row["side"]) for row in json.loads((folder / "results.json").read_bytes())["summary"])
+        for name in _file_names(sides):
+            (folder / "spec-bench" / name).unlink(missing_ok=True)
+
+
 def _write_spec_bench(folder: Path, turns: Sequence[Turn]) -> None:
     conversations = [list(conversation) for _, conversation in groupby(turns, lambda turn: turn.question)]
-    taken: set[str] = set()
-    for side in turns[0].answers:
-        name = re.sub(r"[^\w+@=-]+", "_", side.lower().replace(" ", ""))[-100:].strip("_")
-        while name in taken:
-            name += "_"
-        taken.add(name)
+    for name, side in _file_names(turns[0].answers).items():
         lines = [json.dumps(_spec_bench_answer(conversation, side)) + "\n" for conversation in conversations]
-        _write_text(folder / f"{name}.jsonl", "".join(lines))
+        _write_text(folder / name, "".join(lines))
+
+
+def _file_names(sides: Iterable[str]) -> dict[str, str]:
+    """The sides by the names of their answer files."""
+    named: dict[str, str] = {}
+    for side in sides:
+        stem = re.sub(r"[^\w+@=-]+", "_", side.lower().replace(" ", ""))[-100:].strip("_")
+        while f"{stem}.jsonl" in named:
+            stem += "_"
+        named[f"{stem}.jsonl"] = side
+    return named
 
 
 def _spec_bench_answer(conversation: Sequence[Turn], side: str) -> dict[str, Any]:

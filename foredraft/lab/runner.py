@@ -98,7 +98,7 @@ class Runner:
             measure_cost(backend, self._sample_request(), most_nodes),
             getattr(backend, "weight_bytes", 0),
         )
-        return {"machine": describe_machine(self.settings.model), "recording": asdict(recording)}
+        return {"machine": describe_machine(self.settings.model, backend), "recording": asdict(recording)}
 
     def ask(self, batch: Batch) -> dict[str, Any]:
         """Every turn of a batch, as JSON. Conversations go on from plain decoding's answers."""

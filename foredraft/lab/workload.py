@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foredraft.engine.errors import InputError
 from foredraft.files.prompts import read_prompts
 
 BUILT_IN = Path(__file__).with_name("workload.jsonl")
@@ -29,9 +28,7 @@ class Question:
 
 def read_workload(path: str | Path | None, *, limit: int | None = None, turns: int | None = None) -> list[Question]:
     """The first `limit` questions of each task, each cut to `turns` turns."""
-    rows = list(read_prompts(path or BUILT_IN))
-    if not rows:
-        raise InputError(f"{path} holds no prompts")
+    rows = list(read_prompts(BUILT_IN if path is None else path))
     # Elsewhere, a category that happens to be called "coding" is a task of its own.
     spec_bench = any(row.category == "math_reasoning" for row in rows)
     questions, seen = [], Counter[str]()

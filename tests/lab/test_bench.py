@@ -146,6 +146,35 @@ def test_unlike_runs_are_never_pooled(lab, capsys):
     assert lab.lines("journal.jsonl") == journal
 
 
+def test_runs_on_other_tables_or_machines_are_never_pooled(lab, capsys, monkeypatch):
+    (corpus := lab.folder / "corpus.txt").write_text("ab ab")
+    flags = ("--draft", f"suffix[corpus={corpus}]", "--limit", "1")
+    lab.bench(*flags)
+    with monkeypatch.context() as patch:
+        patch.setattr("foredraft.lab.bench.ray_map", None)  # refused before any cluster is needed
+        lab.bench(*flags, "--ray", status=2)
+        assert "other settings (machine)" in capsys.readouterr().err
+        patch.setattr("foredraft.lab.machine._processor", lambda: "an abacus")
+        lab.bench(*flags, status=2)
+        assert "other settings (machine)" in capsys.readouterr().err
+    corpus.write_text("cd cd")
+    lab.bench(*flags, status=2)
+    assert "other settings (drafter files)" in capsys.readouterr().err
+
+
+def test_a_new_run_leaves_no_answer_file_of_the_old_one(lab):
+    lab.bench(*LOOKUP, "--limit", "1")
+    (lab.out / "spec-bench" / "mine.jsonl").touch()
+    lab.bench("--draft", "suffix", "--limit", "1", "--overwrite")
+    assert {path.stem for path in (lab.out / "spec-bench").iterdir()} == {"none", "suffix", "mine"}
+
+
+def test_the_threads_reported_are_the_backends(lab, monkeypatch):
+    monkeypatch.setattr("foredraft.kernels.native.backend.default_threads", lambda: 1)  # as under a container's quota
+    monkeypatch.setattr("torch.get_num_threads", lambda: 64)
+    assert lab.bench("--draft", "none", "--limit", "1", "--backend", "native")["machine"]["threads"] == 1
+
+
 def test_different_tokens_are_reported_and_fail_the_run(lab, capsys):
     vandal = """
 class Mine(CandidateGenerator):
@@ -211,6 +240,8 @@ def test_a_prompt_past_the_context_is_skipped_and_listed(lab, capsys):
         ("--verifier block --budget 4", "--temperature"),
         ("--verifier block --temperature 1", "--budget"),
         ("--warm --ray", "drop one"),
+        ("--workers 2", "add --ray"),
+        ("--input=", "cannot read"),
         ("--max-new-tokens 1", "2 or more"),
     ],
 )

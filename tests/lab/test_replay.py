@@ -56,8 +56,9 @@ def test_a_drafter_that_runs_the_target_is_refused(lab, capsys):
     spec = lab.plugin("class Mine(CandidateGenerator):\n def bind(self, target): target.backend.low_bit_copy('int4')")
     assert main(["replay", str(lab.out), "--draft", spec]) == 2
     assert "score it with foredraft bench" in capsys.readouterr().err
-    assert main(["replay", str(lab.out), "--draft", "self"]) == 2
-    assert "score it with foredraft bench" in capsys.readouterr().err
+    for spec in ("self", lab.plugin("class Mine(CandidateGenerator):\n wants_hidden = True")):
+        assert main(["replay", str(lab.out), "--draft", spec]) == 2
+        assert "score it with foredraft bench" in capsys.readouterr().err
 
 
 def test_auto_says_when_it_goes_without_its_copy_of_the_target(lab):
