@@ -1,14 +1,15 @@
 // AVX-512 with integer dot products. Its results are those of plain AVX-512, bit for bit.
-constexpr bool WIDE_DOT = true;
+constexpr bool SIGNED_LEVELS = false;
 
 #include "avx512.h"
 
 namespace {
 
-INLINE Ints dot(Ints sum, Words unsigned_bytes, Words signed_bytes) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(splat_four(four))));
 }
 
+INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
 INLINE Ints widen(Ints sum) { return sum; }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Any CPU: the compiler maps 128-bit vectors to SSE2, NEON or scalars.
 constexpr int LANES = 4, TILE_ROWS = 4, WIDE_ROWS = 2, INTEGER_ROWS = 2;
-constexpr bool WIDE_DOT = true;
+constexpr bool SIGNED_LEVELS = false;
 
 #include "kernels.h"
 
@@ -13,12 +13,12 @@ INLINE Floats load_halves(const uint8_t* from) {
     return Floats{at(0), at(1), at(2), at(3)};
 }
 
-INLINE Ints dot(Ints sum, Words unsigned_bytes, Words signed_bytes) {
-    UNROLL for (int shift = 0; shift < 32; shift += 8)
-        sum += Ints(unsigned_bytes >> shift & 0xff) * (Ints(signed_bytes << (24 - shift)) >> 24);
+INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
+    UNROLL for (int i = 0; i < 4; i++) sum += Ints(levels >> 8 * i & 0xff) * four[i];
     return sum;
 }
 
+INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
 INLINE Ints widen(Ints sum) { return sum; }
 
 }  // namespace

@@ -59,34 +59,36 @@ INLINE void add_float_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* wei
     }
 }
 
+// One vector of a panel's levels for the inputs from 4 * `step` of a block, a byte each.
+template <Format F> INLINE Words levels_at(const uint8_t* block, int step, int vector) {
+    const Words packed = load<Words>(block + 2 * COLUMNS + ((F == I8 ? step : step / 2) * 2 + vector) * 4 * LANES);
+    if constexpr (F == I8) return SIGNED_LEVELS ? packed ^ 0x80808080 : packed;
+    return (step % 2 ? packed >> 4 : packed) & 0x0f0f0f0f;
+}
+
 // A block's dot products are exact integers; only their scaled sum over the blocks rounds.
 template <Format F, int ROWS>
 INLINE void add_integer_block(Floats (&sums)[ROWS][2], const uint8_t* weights, const Input& input, int first_row,
                               int block, Ahead& ahead) {
-    constexpr bool SPLIT = F == I8 && !WIDE_DOT;  // a byte is 16 * its high nibble + its low one
-    constexpr int STEPS = F == I8 ? 8 : 4;
+    constexpr int EXCESS = F == I4 ? 8 : SIGNED_LEVELS ? 0 : 128;  // of each level that `levels_at` gives
     const int8_t* x = input.bytes + first_row * input.stride + block * BLOCK;
-    Ints dots[ROWS][2] = {}, highs[ROWS][2] = {};
+    Ints dots[ROWS][2] = {};
     ahead.at += ahead.pace * COLUMNS / 32;  // the scales
     __builtin_prefetch(reinterpret_cast<const void*>(ahead.at - 64), 0, 2);
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        ahead.fetch<4 * COLUMNS, 1>(0);
-        UNROLL for (int v = 0; v < 2; v++) {
-            const Words packed = load<Words>(weights + 2 * COLUMNS + (step * 2 + v) * 4 * LANES);
-            const Words low = packed & 0x0f0f0f0f, high = packed >> 4 & 0x0f0f0f0f;
-            UNROLL for (int row = 0; row < ROWS; row++) {
-                const auto four = [&](int at) { return Words{} + load<uint32_t>(x + row * input.stride + 4 * at); };
-                if constexpr (F == I4) dots[row][v] = dot(dot(dots[row][v], low, four(2 * step)), high, four(2 * step + 1));
-                if constexpr (F == I8) dots[row][v] = dot(dots[row][v], SPLIT ? low : packed, four(step));
-                if constexpr (SPLIT) highs[row][v] = dot(highs[row][v], high, four(step));
+    UNROLL for (int step = 0; step < BLOCK / 4; step++) {
+        if (F == I8 || step % 2 == 0) ahead.fetch<4 * COLUMNS, 1>(0);
+        const Words levels[2] = {levels_at<F>(weights, step, 0), levels_at<F>(weights, step, 1)};
+        UNROLL for (int row = 0; row < ROWS; row++)
+            UNROLL for (int v = 0; v < 2; v++) {
+                const int8_t* four = x + row * input.stride + 4 * step;
+                dots[row][v] = F == I8 ? dot_bytes(dots[row][v], levels[v], four) : dot_nibbles(dots[row][v], levels[v], four);
+                pin(dots[row][v]);
             }
-        }
     }
     UNROLL for (int row = 0; row < ROWS; row++) {
         const int64_t at = (first_row + row) * (input.stride / BLOCK) + block;
         UNROLL for (int v = 0; v < 2; v++) {
-            Ints total = widen(dots[row][v]) - input.sums[at] * (F == I8 ? 128 : 8);
-            if constexpr (SPLIT) total += widen(highs[row][v]) * 16;
+            const Ints total = (F == I8 ? dots[row][v] : widen(dots[row][v])) - (Ints{} + input.sums[at]) * EXCESS;
             const Floats scale = load_halves(weights + v * 2 * LANES) * input.scales[at];
             sums[row][v] = multiply_add(to_floats(total), scale, sums[row][v]);
         }

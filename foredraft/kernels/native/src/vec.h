@@ -14,10 +14,22 @@ constexpr int COLUMNS = 2 * LANES;  // of a panel
 // An instruction set defines these.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Floats load_halves(const uint8_t* from);
-// Each lane gains the dot product of its four unsigned bytes with its four signed ones. Unless
-// WIDE_DOT, the unsigned ones must be nibbles, at most eight calls may add up, and `widen` ends the sum.
-INLINE Ints dot(Ints sum, Words unsigned_bytes, Words signed_bytes);
+// Each lane gains the dot product of its four levels with the `four` inputs, none of which is -128.
+// Levels that are whole bytes are signed if SIGNED_LEVELS.
+INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four);
+// The same for levels from 0 to 15. At most eight calls may add up, and `widen` ends the sum.
+INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four);
 INLINE Ints widen(Ints sum);
+
+// Has a sum computed here and now. Integer additions may be reordered, and left to itself the
+// compiler makes all of a block's products first, and keeps them on the stack.
+INLINE void pin([[maybe_unused]] Ints& sum) {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(sum));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(sum));
+#endif
+}
 
 template <class T> INLINE T least(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T most(T a, T b) { return a < b ? b : a; }  // a NaN in `a` stays, here and above
@@ -36,6 +48,7 @@ INLINE void store_first(float* to, Floats value, int count) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Words splat_four(const int8_t* bytes) { return Words{} + load<uint32_t>(bytes); }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 
