@@ -19,14 +19,37 @@ set_target_properties(foredraft PROPERTIES PREFIX lib SUFFIX .so CXX_STANDARD 17
 # Row invariance needs every rounding to be the one that the source spells out.
 target_compile_options(foredraft PRIVATE -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 
+# The arguments after `isa` are its unit's flags.
+function(add_isa isa)
+  target_sources(foredraft PRIVATE ${src}/isa_${isa}.cpp)
+  set_source_files_properties(${src}/isa_${isa}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+# Adds a unit only if the compiler and its assembler know `call`, and then defines FOREDRAFT_<ISA> for isas.cpp.
+include(CheckCXXSourceCompiles)
+function(add_isa_if_known isa header type call)
+  string(TOUPPER FOREDRAFT_${isa} known)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("#include <${header}>\n${type} probe(${type} v) { return ${call}; }\nint main() {}" ${known})
+  if(${known})
+    add_isa(${isa} ${ARGN})
+    set_property(SOURCE ${src}/isas.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${known})
+  endif()
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  set(avx512vnni ${avx512} -mavx512vnni)
-  foreach(isa avx2 avx512 avx512vnni)
-    target_sources(foredraft PRIVATE ${src}/isa_${isa}.cpp)
-    set_source_files_properties(${src}/isa_${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
-  endforeach()
+  add_isa(avx2 ${avx2})
+  add_isa_if_known(avxvnni immintrin.h __m256i "_mm256_dpbusd_avx_epi32(v, v, v)" ${avx2} -mavxvnni)
+  add_isa(avx512 ${avx512})
+  add_isa(avx512vnni ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    set(neon -fno-schedule-insns)  # or GCC loads all of a tile's inputs at once, and its sums go to the stack
+  endif()
+  add_isa_if_known(neon arm_neon.h int16x8_t "vpaddq_s16(v, v)" ${neon})  # a 64-bit kernel may have a 32-bit compiler
+  add_isa_if_known(neondot arm_neon.h int32x4_t "vdotq_s32(v, int8x16_t(v), int8x16_t(v))" ${neon} -march=armv8.2-a+dotprod)
 endif()
 
 find_package(OpenMP COMPONENTS CXX)

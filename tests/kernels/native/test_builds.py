@@ -72,14 +72,3 @@ def test_without_a_compiler_it_installs_and_says_once_that_it_uses_transformers(
     )
     assert json.loads(done.stdout)["backend"] == "transformers"
     assert done.stderr.count("C++ compiler") == 1
-
-
-def test_the_portable_path_builds_for_arm(tmp_path):
-    cross = [
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-    ]
-    run("cmake", "-S", ROOT, "-B", tmp_path, "-DCMAKE_BUILD_TYPE=Release", *cross)
-    run("cmake", "--build", tmp_path, "--parallel", "2")
-    assert (tmp_path / "libforedraft.so").read_bytes()[18] == 183  # the ELF header's number for AArch64

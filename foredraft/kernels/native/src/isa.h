@@ -128,4 +128,4 @@ struct Isa {
     uint64_t (*checksum)(const uint8_t* data, int64_t size);
 };
 
-extern const Isa ISA_PORTABLE, ISA_AVX2, ISA_AVX512, ISA_AVX512VNNI;
+extern const Isa ISA_PORTABLE, ISA_AVX2, ISA_AVXVNNI, ISA_AVX512, ISA_AVX512VNNI, ISA_NEON, ISA_NEONDOT;

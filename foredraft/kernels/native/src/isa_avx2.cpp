@@ -1,15 +1,9 @@
-// AVX2 with FMA and F16C. Five rows by two vectors is the largest tile that fits its 16 registers.
-#include <immintrin.h>
-
-constexpr int LANES = 8, TILE_ROWS = 5, WIDE_ROWS = 2, INTEGER_ROWS = 5;
+// AVX2 with FMA and F16C.
 constexpr bool SIGNED_LEVELS = true;
 
-#include "kernels.h"
+#include "avx2.h"
 
 namespace {
-
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 INLINE Ints widen(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 

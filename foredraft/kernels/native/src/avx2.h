@@ -1,0 +1,15 @@
+// What the two AVX2 units share. Five rows by two vectors is the largest tile that fits 16 registers.
+#pragma once
+
+#include <immintrin.h>
+
+constexpr int LANES = 8, TILE_ROWS = 5, WIDE_ROWS = 2, INTEGER_ROWS = 5;
+
+#include "kernels.h"
+
+namespace {
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+}  // namespace

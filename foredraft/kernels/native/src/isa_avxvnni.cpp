@@ -1,0 +1,17 @@
+// AVX2 with integer dot products. Its results are those of plain AVX2, bit for bit.
+constexpr bool SIGNED_LEVELS = false;
+
+#include "avx2.h"
+
+namespace {
+
+INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(levels), __m256i(splat_four(four))));
+}
+
+INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
+INLINE Ints widen(Ints sum) { return sum; }
+
+}  // namespace
+
+const Isa ISA_AVXVNNI = isa_named("avxvnni");

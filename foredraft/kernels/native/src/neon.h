@@ -1,0 +1,19 @@
+// What the two NEON units share. Their 32 registers hold 24 sums: twelve rows of a panel, or six of two.
+#pragma once
+
+#include <arm_neon.h>
+
+constexpr int LANES = 4, TILE_ROWS = 12, WIDE_ROWS = 6, INTEGER_ROWS = 6;
+constexpr bool SIGNED_LEVELS = true;
+
+#include "kernels.h"
+
+namespace {
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats load_halves(const uint8_t* from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+
+INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
+INLINE Ints widen(Ints sum) { return sum; }
+
+}  // namespace

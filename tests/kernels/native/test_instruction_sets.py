@@ -1,0 +1,52 @@
+"""Runs driver.cpp, which checks every instruction set and format: on this CPU, and on emulated Arm ones."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from foredraft.kernels.native.library import available_isas, library
+
+ROOT = Path(__file__).parents[3]
+FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
+SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "neondot": "neon"}
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+
+
+def output_of(*command):
+    done = subprocess.run([str(word) for word in command], text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def build_driver(compiler, folder):
+    source, headers = Path(__file__).with_name("driver.cpp"), ROOT / "foredraft/kernels/native/src"
+    output_of(compiler, "-std=c++17", "-iquote", headers, source, "-ldl", "-o", folder / "driver")
+    return folder / "driver"
+
+
+def check_report(report, isas):
+    digests = {(isa, dtype): digest for isa, dtype, digest in map(str.split, report.splitlines())}
+    assert list(digests) == [(isa, dtype) for isa in isas for dtype in FORMATS]
+    assert len({digests["portable", dtype] for dtype in FORMATS}) == len(FORMATS)
+    assert digests == {(isa, dtype): digests[SAME_BITS_AS.get(isa, isa), dtype] for isa, dtype in digests}
+
+
+def test_this_cpus_instruction_sets_are_invariant_and_agree(tmp_path):
+    check_report(output_of(build_driver("c++", tmp_path), library()._name), available_isas())
+
+
+@pytest.fixture(scope="module")
+def arm_build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arm")
+    cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}"]
+    output_of("cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *cross)
+    output_of("cmake", "--build", folder, "--parallel", "2")
+    return build_driver(ARM_COMPILER, folder), folder / "libforedraft.so"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cpu", "isas"), [("cortex-a72", ["neon"]), ("neoverse-n1", ["neon", "neondot"])])
+def test_an_arm_cpus_instruction_sets_are_found_are_invariant_and_agree(cpu, isas, arm_build):
+    loader = Path(output_of(ARM_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()).resolve()
+    check_report(output_of("qemu-aarch64", "-L", loader.parents[1], "-cpu", cpu, *arm_build), ["portable", *isas])
