@@ -39,7 +39,6 @@ def encode(prompt: Prompt, tokenizer: Any, *, raw: bool = False, limit: int | No
         raise InputError(f"one prompt is wanted here, not a list of {len(prompt)}")
     if isinstance(prompt, str):
         if raw or not tokenizer.chat_template:
-            _check_unicode(prompt)
             return _tokenize(prompt, tokenizer, limit, add_special_tokens=True), False
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt[0], Mapping):
@@ -48,6 +47,7 @@ def encode(prompt: Prompt, tokenizer: Any, *, raw: bool = False, limit: int | No
 
 
 def _tokenize(text: str, tokenizer: Any, limit: int | None, **options: Any) -> list[int]:
+    _check_unicode(text)
     if limit is not None and len(text) > (sample := (limit + 64) * _LONG_TOKEN):
         size = len(tokenizer(text[:sample], verbose=False, **options)["input_ids"])
         if size > limit + 64:
@@ -59,7 +59,6 @@ def _chat_text(messages: Sequence[Any], tokenizer: Any) -> str:
     for place, message in enumerate(messages, 1):
         if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise InputError(f'message {place} must have a "role" and a "content", both text')
-        _check_unicode(message["content"] + message["role"])
     if not tokenizer.chat_template:
         raise InputError("this model has no chat template, so it can't take messages; give plain text")
     try:

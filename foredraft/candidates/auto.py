@@ -6,13 +6,16 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from foredraft.candidates.guesses import Guesser
 from foredraft.candidates.head.finding import head_drafter, shelved_head
 from foredraft.candidates.merged import MergedDrafter
 from foredraft.candidates.recycle import RecycleDrafter
 from foredraft.candidates.self_draft import SelfDrafter
 from foredraft.candidates.suffix import SuffixDrafter
+from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CandidateGenerator, Target
 from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.engine.request import Request
 from foredraft.engine.sampler import require_count
 from foredraft.engine.step import Verified
 
@@ -35,6 +38,7 @@ class AutoDrafter(MergedDrafter):
         named = [] if isinstance(head, bool) else [head_drafter(head)]
         super().__init__([SuffixDrafter(), RecycleDrafter(table), *named])
         self.max_copy_mb, self._search, self._fixed = max_copy_mb, head is True, len(self.members)
+        self._asked: set[Request] = set()  # in this step
 
     def bind(self, target: Target) -> None:
         del self.members[self._fixed :]  # an earlier target's
@@ -54,7 +58,17 @@ class AutoDrafter(MergedDrafter):
                 logging.getLogger("foredraft").info("auto drafts without an int4 copy: %s", str(error) or "no memory")
         return None
 
+    def guessers(self, requests: Sequence[Request], allowance: Allowance) -> list[list[tuple[str, Guesser]]]:
+        self._asked = set(requests)
+        return super().guessers(requests, allowance)
+
+    def observe(self, verified: Sequence[Verified]) -> None:
+        try:
+            super().observe(verified)
+        finally:
+            self._asked = set()
+
     def lessons(self, member: CandidateGenerator, verified: Sequence[Verified]) -> Sequence[Verified]:
         # Learning takes time too, which the budget can't hold back while it leaves the drafter out.
         # A head only keeps a row, and can't draft the next step without it.
-        return verified if member.wants_hidden else [e for e in verified if e.prefill or e.request in self._drafts]
+        return verified if member.wants_hidden else [e for e in verified if e.prefill or e.request in self._asked]

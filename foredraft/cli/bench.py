@@ -13,7 +13,6 @@ from pathlib import Path
 from foredraft.cli import options
 from foredraft.cli.options import count
 from foredraft.cli.terminal import note, printable, show
-from foredraft.engine.errors import InputError
 
 DEFAULT_OUT = "foredraft-bench"
 
@@ -52,8 +51,7 @@ def run(args: Namespace) -> int:
     from foredraft.lab.table import format_table
     from foredraft.lab.workload import read_workload
 
-    if args.workers and not args.ray:
-        raise InputError("--workers counts Ray's workers; add --ray")
+    options.check_ray_options(args)
     model = options.load_options(args)
     settings = Settings(
         sides=make_sides(args.draft or ["auto"], model.pop("budget"), args.sweep),

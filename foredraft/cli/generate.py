@@ -67,8 +67,7 @@ def _check(args: Namespace) -> None:
         raise InputError(
             "--color shows one answer at a time as text; leave out --json, --output, --ray and --batch-size"
         )
-    if args.workers and not args.ray:
-        raise InputError("--workers counts Ray's workers; add --ray")
+    options.check_ray_options(args)
     if args.output in ("", "-"):
         raise InputError("--output takes a file's name; --json prints the same lines to standard output")
 

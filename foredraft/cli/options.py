@@ -7,6 +7,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from foredraft.engine.errors import InputError
+
 if TYPE_CHECKING:
     from foredraft.api.engine import Engine
 
@@ -76,6 +78,11 @@ def add_ray_option(parser: ArgumentParser) -> None:
         type=count(1),
         help="Ray workers, each with an engine (default: by the cluster's size)",
     )
+
+
+def check_ray_options(args: Namespace) -> None:
+    if args.workers and not args.ray:
+        raise InputError("--workers counts Ray's workers; add --ray")
 
 
 def load_options(args: Namespace) -> dict[str, Any]:

@@ -195,8 +195,7 @@ def _checked_input(args: Namespace) -> str:
     path = args.input if args.file is None else args.file
     if path == args.contexts == "-":
         raise InputError("standard input can hold the sequences or the contexts, not both")
-    if args.workers and not args.ray:
-        raise InputError("--workers counts Ray's workers; add --ray")
+    options.check_ray_options(args)
     if args.output and Path(args.output).expanduser().resolve() in [
         Path(each).expanduser().resolve() for each in (path, args.contexts) if each
     ]:

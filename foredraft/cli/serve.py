@@ -12,7 +12,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from importlib.util import find_spec
 
-from foredraft.cli.options import add_model_options, add_ray_option, count, load_options, ray_options
+from foredraft.cli.options import add_model_options, add_ray_option, check_ray_options, count, load_options, ray_options
 from foredraft.cli.terminal import note
 from foredraft.engine.errors import InputError
 from foredraft.server.settings import Settings
@@ -62,8 +62,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         raise InputError(f"the server needs {', '.join(missing)}; install the extra: pip install 'foredraft[serve]'")
-    if args.workers and not args.ray:
-        raise InputError("--workers counts Ray replicas; add --ray")
+    check_ray_options(args)
     given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
     settings = Settings(**{"api_key": os.environ.get("FOREDRAFT_API_KEY"), **given})
     options = load_options(args) | ({} if args.prefix_cache is None else {"prefix_cache": args.prefix_cache})

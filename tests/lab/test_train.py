@@ -23,7 +23,7 @@ from tests.cli.running import COMMAND, invoke
 from tests.support import byte_tokenizer, tiny_llama
 
 # The text's size ends the writing and the count of passes ends the learning, so no clock decides anything.
-SMALL = ("--minutes", "1000", "--max-text-mb", "0.8", "--threads", "1")
+SMALL = ("--minutes", "1000", "--max-text-mb", "0.5", "--threads", "1")
 PROMPTS = ["Hello there", "What is a river?", "abc abc abc ab", "Z"]
 
 
@@ -35,12 +35,28 @@ def shelf(tmp_path, monkeypatch):
     torch.set_num_threads(threads)
 
 
+def learnable_model():
+    """Random attention is noise to a head, so this has little of it."""
+    model = tiny_llama()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data *= 0.02
+    return model
+
+
+@pytest.fixture(scope="module")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learnable")
+    learnable_model().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def trained(tiny_folder, tmp_path_factory):
     from foredraft.lab.train.run import train
 
     out = tmp_path_factory.mktemp("trained") / "head"
-    train({"model": tiny_folder, "device": "auto"}, out, minutes=1000, max_text_mb=1.5)
+    train({"model": tiny_folder, "device": "auto"}, out, minutes=1000, max_text_mb=1)
     return out
 
 
@@ -53,9 +69,8 @@ def head(trained, tmp_path):
 @pytest.fixture(scope="module")
 def other_model(tmp_path_factory):
     """A fine-tune, as it were: the same sizes, tokenizer, embedding and output layer."""
-    folder, model = tmp_path_factory.mktemp("other"), tiny_llama()
-    model.model.layers = tiny_llama(seed=1).model.layers
-    model.save_pretrained(folder)
+    folder = tmp_path_factory.mktemp("other")
+    tiny_llama().save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
@@ -77,7 +92,7 @@ def test_held_out_acceptance_rises_within_the_bound_on_disk(trained):
     assert first[0] < 0.1 and last[0] > first[0] + 0.1
     assert min(last) > 0.1
     text = [path for path in (trained / "training").iterdir() if path.name.startswith(("text", "held"))]
-    assert 1e6 < sum(path.stat().st_size for path in text) <= 1.5e6
+    assert 0.7e6 < sum(path.stat().st_size for path in text) <= 1e6
 
 
 @pytest.mark.parametrize("backend", ["native", "static", "transformers"])
@@ -133,7 +148,7 @@ def test_only_a_drafter_that_asks_is_handed_hidden_states(trained, tiny_folder):
 def test_auto_takes_up_a_trained_head_for_its_model_alone(capsys, head, tiny_folder, other_model, shelf, caplog):
     assert "head" not in names(foredraft.load(tiny_folder))
     before = log(head)
-    run = invoke(capsys, "train", "--model", tiny_folder, "--out", head, "--minutes", 1000, "--max-text-mb", 1.5)
+    run = invoke(capsys, "train", "--model", tiny_folder, "--out", head, "--minutes", 1000, "--max-text-mb", 1)
     assert run.status == 0 and "held-out acceptance" in run.out
     assert log(head) == before  # it was finished
     for dtype in ("auto", "bfloat16", "int8"):
@@ -141,7 +156,7 @@ def test_auto_takes_up_a_trained_head_for_its_model_alone(capsys, head, tiny_fol
     assert "head" not in names(foredraft.load(tiny_folder, draft="auto[head=false]"))
     assert "head" not in names(foredraft.load(other_model))
 
-    model, prompt = tiny_llama(), torch.tensor([[1, 40, 41, 42]])
+    model, prompt = learnable_model(), torch.tensor([[1, 40, 41, 42]])
     output = foredraft.generate(model, prompt, max_new_tokens=30, do_sample=False, budget=4)
     assert torch.equal(output, model.generate(prompt, max_new_tokens=30, do_sample=False))
 

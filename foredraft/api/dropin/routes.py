@@ -50,6 +50,8 @@ def _in_model(call: Call) -> str | None:
         return "prepare_inputs_for_generation has been replaced"
     if model.config.model_type == "gpt_neo" and type(call.cache) is StaticCache:
         return "GPT-Neo places its window by the size of a static cache, which changes its text"
+    if not compat.has_stock_loop():
+        return "transformers' decoding loop has been replaced"
     if compat.is_compiled(model):
         return "the model is compiled"
     if model.training and (_checkpoints(model) or _drops_out(model)):

@@ -19,8 +19,22 @@ CACHE = "cache" if _RENAMED else "past_key_values"
 """What a model's forward pass, and its output, call the cache."""
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
-plain_decode = GenerationMixin._sample
-"""transformers' own loop for greedy search and sampling."""
+_stock_loop = _displaced_loop = GenerationMixin._sample
+
+
+def _installed_loop() -> Any:
+    loop = GenerationMixin._sample
+    return _displaced_loop if loop is _dispatch else loop
+
+
+def plain_decode(*arguments: Any, **keywords: Any) -> Any:
+    """The loop for greedy search and sampling that `generate` runs without us."""
+    return _installed_loop()(*arguments, **keywords)
+
+
+def has_stock_loop() -> bool:
+    """Whether that loop is transformers' own, and not one that a program put in its place."""
+    return _installed_loop() is _stock_loop and _stock_loop.__module__.startswith("transformers.")
 
 
 def beam_decode(model: Any, input_ids: Tensor, **arguments: Any) -> Any:
@@ -98,10 +112,10 @@ def intercept(decode: Callable[..., Any]) -> Iterator[None]:
     `generate` looks its loop up on the class, and its public hook, `custom_generate`, loses the
     streamer and the tokenizer. So the class is changed, for as long as any thread is in here.
     """
-    global _users
+    global _users, _displaced_loop
     token = _decoder.set(decode)
     with _lock:
-        _users += 1
+        _users, _displaced_loop = _users + 1, _installed_loop()
         GenerationMixin._sample = _dispatch
     try:
         yield
@@ -110,7 +124,7 @@ def intercept(decode: Callable[..., Any]) -> Iterator[None]:
         with _lock:
             _users -= 1
             if not _users:
-                GenerationMixin._sample = plain_decode
+                GenerationMixin._sample = _installed_loop()
 
 
 def _dispatch(

@@ -61,10 +61,12 @@ class Pool:
     def store(self, layer: int, half: int, like: Tensor) -> Tensor:
         """A layer's keys (half 0) or values, with room for every slot. `like` is [tokens, heads, head_dim]."""
         old, size = self._stores.get((layer, half)), len(self._owners)
-        if old is not None and len(old) == size:
+        # Passes in and out of autocast bring different dtypes, and the store must round neither.
+        dtype = like.dtype if old is None or old.dtype == like.dtype else torch.promote_types(old.dtype, like.dtype)
+        if old is not None and len(old) == size and old.dtype == dtype:
             return old
         with torch.inference_mode(False):  # it may outlive a caller's inference mode
-            new = torch.empty(size, *like.shape[1:], dtype=like.dtype, device=like.device)
+            new = torch.empty(size, *like.shape[1:], dtype=dtype, device=like.device)
         if old is None:
             new[ZEROS] = 0
         else:
@@ -118,7 +120,8 @@ class PoolLayer(DynamicLayer):
         new = states.transpose(1, 2).reshape(-1, heads, size)
         store = self.pool.store(self.layer, half, new)
         self.write.write(store, new)
-        return self.read.read(store).view(batch, -1, heads, size).transpose(1, 2)  # [batch, heads, columns, size]
+        columns = self.read.read(store).to(states.dtype)
+        return columns.view(batch, -1, heads, size).transpose(1, 2)  # [batch, heads, columns, size]
 
     def get_seq_length(self) -> int:
         return self.past
