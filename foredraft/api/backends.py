@@ -1,4 +1,7 @@
-"""Chooses the backend for a model, and says why it isn't a faster one."""
+"""Chooses the backend for a model, and says why it isn't a faster one.
+
+The torch backends are imported only when one is chosen: they bring in seconds' worth of modelling code.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,7 @@ from foredraft.engine.backend import Backend
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError, ModelError, UnsupportedModelError
 from foredraft.engine.sampler import require_count
-from foredraft.kernels.external.onnx_files import load_onnx
 from foredraft.kernels.native.backend import NativeBackend
-from foredraft.kernels.static.backend import StaticBackend
-from foredraft.kernels.transformers.backend import TransformersBackend
 
 BACKENDS = ("auto", "native", "transformers", "static", "onnx")
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int4")
@@ -44,22 +44,30 @@ def load_backend(
     if threads is not None:
         require_count("threads", threads, 1)
     place, low_bit, reason = find_device(device), dtype.startswith("int"), None
+    if checkpoint.native_only:
+        if backend not in ("auto", "native"):
+            raise UnsupportedModelError(
+                f"the {backend} backend can't run {checkpoint.name}: only the native one reads GGUF"
+            )
+        backend = "native"
     if backend == "onnx":
+        from foredraft.kernels.external.onnx_files import load_onnx
+
         return load_onnx(checkpoint.config, checkpoint.file, place, dtype, threads), None
     if backend == "native" or (backend == "auto" and (low_bit or place.type == "cpu")):
         try:
             if place.type != "cpu":
                 raise UnsupportedModelError(f"the device is {place}")
-            own_code = {"AutoConfig", "AutoModelForCausalLM"} & set(getattr(checkpoint.config, "auto_map", ()))
-            if own_code and checkpoint.trust_remote_code:
-                raise UnsupportedModelError("it comes with code of its own")
-            native = NativeBackend.from_files(checkpoint.config, checkpoint.file, threads=threads, progress=progress)
-            return (native.low_bit_copy(dtype) if low_bit else native), None
+            return checkpoint.native_backend(
+                dtype=dtype if low_bit else "auto", threads=threads, progress=progress
+            ), None
         except UnsupportedModelError as error:
             reason = _passed_over("native", checkpoint.name, error, insist=backend == "native" or low_bit)
             backend = "transformers"
     if low_bit:
         raise InputError(f"dtype {dtype} needs the native backend, not {backend}")
+    from foredraft.kernels.static.backend import StaticBackend
+
     if threads is not None:
         torch.set_num_threads(threads)
     try:
@@ -75,6 +83,8 @@ def load_backend(
 
 def backend_for(model: Any, backend: str = "auto") -> tuple[Backend, str | None]:
     """The same for a transformers model in memory. Only the native backend copies its weights."""
+    from foredraft.kernels.transformers.backend import TransformersBackend
+
     tuned, reason = _Kept().tuned(model, backend)
     return tuned or TransformersBackend(model), reason
 
@@ -99,6 +109,8 @@ class _Kept:
 
     def tuned(self, model: Any, backend: str) -> tuple[Backend | None, str | None]:
         """The native or the static backend, or why not."""
+        from foredraft.kernels.static.backend import StaticBackend
+
         _choice("backend", backend, BACKENDS)
         if backend == "onnx":
             raise InputError("the onnx backend runs an export, not a model in memory; use foredraft.load")
@@ -119,6 +131,8 @@ class _Kept:
         return self._backends[name], None
 
     def general(self, model: Any) -> Backend:
+        from foredraft.kernels.transformers.backend import TransformersBackend
+
         if "transformers" not in self._backends or not self._backends["transformers"].is_current(model):
             self._backends["transformers"] = TransformersBackend(weakref.proxy(model))
         return self._backends["transformers"]

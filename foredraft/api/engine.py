@@ -175,7 +175,7 @@ def load(
     trust_remote_code: bool = False,
     progress: bool = False,
 ) -> Engine:
-    """Load a model from the Hugging Face hub or a folder."""
+    """Load a model from the Hugging Face hub, a folder or a GGUF file."""
     check_spec(draft)  # what can be refused without the weights is refused first
     _check_settings(budget, prefix_cache, verifier)
     checkpoint = Checkpoint.find(model, trust_remote_code=trust_remote_code)

@@ -124,8 +124,8 @@ class Job:
 
     @cached_property
     def _decisive(self) -> dict[str, Any]:
-        folder = Path(self.loading["model"]).expanduser()
-        model = str(folder.resolve()) if folder.is_dir() else self.loading["model"]
+        path = Path(self.loading["model"]).expanduser()
+        model = str(path.resolve()) if path.exists() else self.loading["model"]
         return self.settings | {"prediction": None, "model": model, "dtype": self.loading["dtype"]}
 
     def count_answered(self, journal: Journal, rows: Sequence[PromptRow]) -> int:

@@ -30,7 +30,7 @@ def count(least: int) -> Callable[[str], int]:
 def add_model_options(parser: ArgumentParser, many_drafts: bool = False) -> None:
     """With `many_drafts`, `args.draft` is a list, or None if the flag is absent."""
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)")
     specs = "auto, none, lookup, suffix, recycle, self, model:NAME or FILE.py:Class; + joins several"
     if many_drafts:
         add("--draft", metavar="SPEC", action="extend", nargs="+", help=f"the drafters to compare: {specs}")

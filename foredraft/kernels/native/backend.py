@@ -17,6 +17,7 @@ from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
 from foredraft.kernels.native.library import (
     FORMATS,
+    LOW_BIT,
     PAGE,
     available_isas,
     chosen_isa,
@@ -25,7 +26,7 @@ from foredraft.kernels.native.library import (
     words,
 )
 from foredraft.kernels.native.linear import NativeLinear
-from foredraft.kernels.native.weights import TensorFiles, as_parts, floats, pack
+from foredraft.kernels.native.weights import TensorFiles, Tensors, as_parts, floats, pack
 from foredraft.kernels.stock import stock_shape, tensors_of
 
 
@@ -42,12 +43,12 @@ class NativeBackend(Backend):
     prefill_chunk = 240  # whole tiles on every instruction set
 
     def __init__(self, shape: LlamaShape, threads: int | None = None, *, copy: int | None = None) -> None:
-        """An empty model. Use `from_files` or `from_model`."""
+        """An empty model. Use `from_files`, `from_tensors` or `from_model`."""
         super().__init__()
         self.shape, self.isa = shape, chosen_isa()
         self.threads = default_threads() if threads is None else threads
         self.vocab_size, self.context_limit = shape.vocab_size, shape.context_limit
-        self.dtype = "auto"
+        self.dtype = "auto"  # or "int8" or "int4", if most of its matrices are
         self._library = library()
         self._model = self._create() if copy is None else copy
         self._family = object()  # shared with low-bit copies, as the caches are
@@ -63,14 +64,27 @@ class NativeBackend(Backend):
         return self._library.fd_create(isa, self.threads, *listed.buffer_info(), s.norm_eps, s.rope_scale)
 
     @classmethod
-    def from_files(
-        cls, config: Any, file: Callable[[str], Path | None], *, threads: int | None = None, progress: bool = False
-    ) -> NativeBackend:
-        """Load a checkpoint; `file` finds one of its files by name."""
-        backend = cls(LlamaShape.from_config(config), threads)
+    def from_files(cls, config: Any, file: Callable[[str], Path | None], **options: Any) -> NativeBackend:
+        """Load a checkpoint; `file` finds one of its files by name. `options` are those of `from_tensors`."""
+        shape = LlamaShape.from_config(config)
+        library()
         if file("adapter_config.json"):
             raise UnsupportedModelError("it comes with an adapter")
-        pack(backend._model, backend.shape, TensorFiles(file), progress=progress)
+        return cls.from_tensors(shape, TensorFiles(file), **options)
+
+    @classmethod
+    def from_tensors(
+        cls,
+        shape: LlamaShape,
+        tensors: Tensors,
+        *,
+        dtype: str = "auto",
+        threads: int | None = None,
+        progress: bool = False,
+    ) -> NativeBackend:
+        """Pack the tensors one at a time, rounding those that are wider than a `dtype` of int8 or int4."""
+        backend = cls(shape, threads)
+        backend.dtype = pack(backend._model, shape, tensors, dtype, progress=progress)
         return backend
 
     @classmethod
@@ -107,9 +121,9 @@ class NativeBackend(Backend):
     def low_bit_copy(
         self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = (), sample: Sequence[int] = ()
     ) -> NativeBackend:
-        if dtype not in ("int8", "int4"):
+        if dtype not in LOW_BIT:
             raise InputError(f"a low-bit copy is int8 or int4, not {dtype!r}")
-        if self.dtype != "auto":
+        if self.dtype in (dtype, "int4"):
             raise UnsupportedModelError(f"the model is {self.dtype} already")
         vocab_size = self.vocab_size if vocab_size is None else min(vocab_size, self.vocab_size)
         skipped, tokens = words(skip), words(sample[: self.context_limit])

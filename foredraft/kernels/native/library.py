@@ -19,13 +19,14 @@ from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.native import __path__ as package_path
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, "int8": 3, "int4": 4}
+LOW_BIT = ("int8", "int4")
 PAGE = 32
 
 _TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
 _SIGNATURES = {
     "fd_create": "iipidd",
     "fd_free": "i",
-    "fd_set_matrix": "iiipipi",
+    "fd_set_matrix": "iiipipii",
     "fd_set_vector": "iiipi",
     "fd_low_bit_copy": "iiipipi",
     "fd_forward": "ipipipipipi",

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,7 +17,7 @@ from tqdm.auto import tqdm
 
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
-from foredraft.kernels.native.library import FORMATS, library, words
+from foredraft.kernels.native.library import FORMATS, LOW_BIT, library, words
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -23,6 +26,23 @@ HEAD = "lm_head.weight"
 _ROLES = ("qkv", "output", "gate_up", "down", "embedding", "head")
 _LAYER_NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 _FINAL_NORM, _INV_FREQ = 4, 5
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A matrix that is rounded already, in GGUF's Q8_0 (`dtype` is "int8") or Q4_0 ("int4")."""
+
+    data: Tensor  # [outputs, the bytes of a row], uint8, contiguous
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Tensors(Protocol):
+    """A model's tensors, by the names that transformers gives them. A matrix may be `Blocks`."""
+
+    def __contains__(self, name: str, /) -> bool: ...
+
+    def __getitem__(self, name: str, /) -> Any: ...
 
 
 class TensorFiles:
@@ -68,22 +88,27 @@ def _open(path: Path) -> safe_open:
         raise InputError(f"{path} is truncated or not safetensors ({error}); download or save it again") from None
 
 
-def pack(model: int, shape: LlamaShape, tensors: TensorFiles | dict[str, Tensor], *, progress: bool = False) -> None:
-    """Fill the library's `model` with the tensors that transformers would call by these names."""
+def pack(model: int, shape: LlamaShape, tensors: Tensors, dtype: str = "auto", *, progress: bool = False) -> str:
+    """Fill the library's `model`. With "int8" or "int4", a matrix that is wider is rounded as it comes.
 
-    def matrix(layer: int, role: str, modules: Sequence[str], *, biased: bool = False) -> None:
-        parts = [tensors[f"{module}.weight"].contiguous() for module in modules]
+    Returns the dtype that most of the layers' matrices have, "auto" for floats.
+    """
+
+    def matrix(layer: int, role: str, modules: Sequence[str], *, biased: bool = False) -> int:
+        parts = [tensors[f"{module}.weight"] for module in modules]
+        parts = [part if isinstance(part, Blocks) else part.contiguous() for part in parts]
         if foreign := [part.dtype for part in parts if part.dtype not in FORMATS]:
             raise UnsupportedModelError(f"{modules[0]} has weights of type {foreign[0]}")
         bias = torch.cat([tensors[f"{module}.bias"].float().flatten() for module in modules]) if biased else None
         listed = as_parts(parts)
         inputs = {"output": shape.heads * shape.head_dim, "down": shape.intermediate}.get(role, shape.hidden)
+        # An error in these two goes straight into the logits, so they keep 8 bits.
+        widest = "int8" if dtype == "int4" and role in ("embedding", "head") else dtype
         try:
             if any(part.shape[1:] != (inputs,) for part in parts):
                 raise InputError("its size doesn't match the config")
-            library().fd_set_matrix(
-                model, layer, _ROLES.index(role), listed.buffer_info()[0], len(parts), *floats(bias)
-            )
+            weights = listed.buffer_info()[0], len(parts), *floats(bias)
+            return library().fd_set_matrix(model, layer, _ROLES.index(role), *weights, FORMATS.get(widest, 0))
         except InputError as error:
             raise InputError(f"cannot load {modules[0]}, of shape {list(parts[0].shape)}: {error}") from None
 
@@ -101,16 +126,19 @@ def pack(model: int, shape: LlamaShape, tensors: TensorFiles | dict[str, Tensor]
         matrix(0, "head", [HEAD.removesuffix(".weight")])
     vector(0, _FINAL_NORM, "model.norm.weight")
     library().fd_set_vector(model, 0, _INV_FREQ, *floats(shape.inv_freq))
+    formats: Counter[int] = Counter()
     for layer in tqdm(range(shape.layers), "Loading", unit="layer", leave=False, disable=None if progress else True):
         for role, modules in shape.projections(layer).items():
-            matrix(layer, role, modules, biased=shape.has_bias(role))
+            formats[matrix(layer, role, modules, biased=shape.has_bias(role))] += 1
         for which, norm in enumerate(_LAYER_NORMS[: 4 if shape.qk_norm else 2]):
             vector(layer, which, f"model.layers.{layer}.{norm}.weight")
+    return {FORMATS[name]: name for name in LOW_BIT}.get(formats.most_common(1)[0][0], "auto")
 
 
-def as_parts(tensors: Iterable[Tensor]) -> array[int]:
+def as_parts(tensors: Iterable[Tensor | Blocks]) -> array[int]:
     """The library's `Part` for each of these contiguous tensors, which must outlive its use."""
-    return words(word for t in tensors for word in (t.data_ptr(), t.nbytes, FORMATS.get(t.dtype, -1)))
+    stored = [(t.data if isinstance(t, Blocks) else t, FORMATS.get(t.dtype, -1)) for t in tensors]
+    return words(word for data, kind in stored for word in (data.data_ptr(), data.nbytes, kind))
 
 
 def floats(tensor: Tensor | None) -> tuple[int, int]:

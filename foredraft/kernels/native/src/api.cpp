@@ -113,8 +113,10 @@ EXPORT int64_t fd_token_vectors(int64_t model, int64_t output, const int64_t* to
 }
 
 EXPORT int64_t fd_set_matrix(int64_t model, int64_t layer, int64_t role, const Part* parts, int64_t count,
-                             const float* bias, int64_t bias_count) {
-    return with_model(model, [&](Model& m, CachePool&) { m.set_matrix(layer, role, list_of(parts, count), bias, bias_count); });
+                             const float* bias, int64_t bias_count, int64_t widest) {
+    return with_model(model, [&](Model& m, CachePool&) {
+        return m.set_matrix(layer, role, list_of(parts, count), bias, bias_count, widest);
+    });
 }
 
 EXPORT int64_t fd_set_vector(int64_t model, int64_t layer, int64_t which, const float* values, int64_t count) {

@@ -19,7 +19,9 @@ Layer& Model::layer_at(int64_t index) {
     return layers[index];
 }
 
-void Model::set_matrix(int64_t layer, int64_t role, const std::vector<Part>& parts, const float* bias, int64_t bias_count) {
+Format Model::set_matrix(int64_t layer, int64_t role, const std::vector<Part>& parts, const float* bias, int64_t bias_count,
+                         int64_t widest) {
+    require(widest == F32 || widest == I8 || widest == I4, "weights are rounded to int8 or int4");
     require(0 <= role && role <= HEAD, "there is no such matrix");
     const Shape& s = shape();
     const int mixed_size = s.heads * s.head_dim, qkv_size = mixed_size + 2 * s.kv_heads * s.head_dim;
@@ -27,9 +29,15 @@ void Model::set_matrix(int64_t layer, int64_t role, const std::vector<Part>& par
     const int outputs[] = {qkv_size, s.hidden, s.intermediate, s.hidden, s.vocab, s.vocab};
     require(!bias || bias_count == outputs[role] * (role == GATE_UP ? 2 : 1), "its bias doesn't match the config");
     Matrix& place = role == EMBEDDING ? weights.embedding : role == HEAD ? weights.head : layer_at(layer).matrices[role];
-    place = pack_matrix(role == EMBEDDING ? shared->embedding : arena, isa.lanes, parts, bias, inputs[role],
-                        outputs[role], role == GATE_UP, threads);
+    const auto too_wide = [&](const Part& part) { return part.format != I4 && part.format != widest; };
+    const bool rounded = widest != F32 && std::any_of(parts.begin(), parts.end(), too_wide);
+    Arena &home = role == EMBEDDING ? shared->embedding : arena, temporary;
+    const Matrix exact = pack_matrix(rounded ? temporary : home, isa.lanes, parts, bias, inputs[role], outputs[role],
+                                     role == GATE_UP, threads);
+    place = rounded ? allocate_matrix(home, isa.lanes, Format(widest), exact.inputs, exact.outputs, exact.gated, bias) : exact;
+    if (rounded) isa.quantise(exact, place, nullptr, nullptr, threads);
     if (role == EMBEDDING && !weights.head.data) weights.head = place;
+    return place.format;
 }
 
 void Model::set_vector(int64_t layer, int64_t which, const float* from, int64_t count) {
@@ -153,8 +161,7 @@ std::shared_ptr<Model> Model::low_bit_copy(int64_t format, int64_t vocab, const 
                                            const std::vector<int64_t>& sample) {
     require_complete();
     require(format == I8 || format == I4, "a low-bit copy is int8 or int4");
-    require(weights.head.format != I8 && weights.head.format != I4, "the model is low-bit already");
-    require(1 <= vocab && vocab <= shape().vocab, "the copy's vocabulary must be part of the model's");
+    require(1 <= vocab && vocab <= weights.head.outputs, "the copy's vocabulary must be part of the model's");
     require(sample.size() != 1 && sample.size() <= 1024, "a sample has from 2 to 1024 tokens");
     const Shape& s = shape();
     const std::vector<int64_t> no_windows(s.layers);
@@ -184,6 +191,7 @@ std::shared_ptr<Model> Model::low_bit_copy(int64_t format, int64_t vocab, const 
     for (int index = 0; index < s.layers; index++) {
         const Layer& from = layers[index];
         Layer& to = copy->layers[index];
+        to.skipped |= from.skipped;
         if (to.skipped) continue;
         to = {{}, copy->copy_of(from.attention_norm, s.hidden), copy->copy_of(from.mlp_norm, s.hidden),
               copy->copy_of(from.query_norm, s.head_dim), copy->copy_of(from.key_norm, s.head_dim), from.window, false};

@@ -21,8 +21,10 @@ class Model {
   public:
     Model(const Isa& isa, const Shape& shape, const int64_t* windows, int threads);
 
-    // Until a HEAD is set, the embedding is the head too.
-    void set_matrix(int64_t layer, int64_t role, const std::vector<Part>& parts, const float* bias, int64_t bias_count);
+    // Until a HEAD is set, the embedding is the head too. Weights that are wider than `widest`, which is
+    // F32, I8 or I4, are rounded to it. Returns the format that they are kept in.
+    Format set_matrix(int64_t layer, int64_t role, const std::vector<Part>& parts, const float* bias, int64_t bias_count,
+                      int64_t widest);
     void set_vector(int64_t layer, int64_t which, const float* values, int64_t count);
     // See Plan for `words`. The two outputs come with the number of floats that they have room for.
     void forward(const int64_t* words, int64_t count, float* logits, int64_t logit_count, float* hidden,

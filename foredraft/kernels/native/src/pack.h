@@ -4,7 +4,8 @@
 #include "isa.h"
 #include "memory.h"
 
-// Rows [rows][inputs] of a matrix as a checkpoint holds them, in F32, F16 or BF16.
+// Rows [rows][inputs] of a matrix as a checkpoint holds them. I8 and I4 stand for GGUF's Q8_0 and Q4_0, whose
+// blocks of 32 are a half scale, then 32 signed bytes, or 16 bytes of inputs k (low) and k + 16, each plus 8.
 struct Part {
     const uint8_t* data;
     int64_t bytes, format;

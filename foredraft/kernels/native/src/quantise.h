@@ -49,6 +49,22 @@ template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], con
     return best;
 }
 
+// One vector of a panel's weights for each input of a block, from any format.
+INLINE void read_block(const Matrix& m, int panel, int block, int vector, Floats (&weights)[BLOCK]) {
+    if (m.format != I8 && m.format != I4) {
+        for (int k = 0; k < BLOCK; k++) weights[k] = float_weights_at(m, panel, block * BLOCK + k, vector);
+        return;
+    }
+    const uint8_t* from = m.data + panel * m.panel_bytes + block * block_bytes(m.format, COLUMNS);
+    const Floats scale = load_halves(from + 2 * vector * LANES);
+    const int per_lane = m.format == I8 ? 4 : 8, zero = m.format == I8 ? 128 : 8;
+    for (int step = 0; step < BLOCK / per_lane; step++) {
+        const Words packed = load<Words>(from + 2 * COLUMNS + (step * 2 + vector) * 4 * LANES);
+        for (int i = 0; i < per_lane; i++)
+            weights[step * per_lane + i] = to_floats(Ints(packed >> (i % 4 * 8 + i / 4 * 4) & (2 * zero - 1)) - zero) * scale;
+    }
+}
+
 template <Format F>
 void quantise_vector(const Matrix& from, const Matrix& to, int panel, int vector, const float* means,
                      const float* variances) {
@@ -56,10 +72,8 @@ void quantise_vector(const Matrix& from, const Matrix& to, int panel, int vector
     for (int block = 0; block * BLOCK < from.inputs; block++) {
         Floats weights[BLOCK];
         float importance[BLOCK];
-        for (int k = 0; k < BLOCK; k++) {
-            weights[k] = float_weights_at(from, panel, block * BLOCK + k, vector);
-            importance[k] = variances ? variances[block * BLOCK + k] : 1;
-        }
+        read_block(from, panel, block, vector, weights);
+        for (int k = 0; k < BLOCK; k++) importance[k] = variances ? variances[block * BLOCK + k] : 1;
         uint8_t* out = to.data + panel * to.panel_bytes + block * block_bytes(F, COLUMNS);
         const Floats wanted = best_scale<F>(weights, importance);
         for (int lane = 0; lane < LANES; lane++) store(out + 2 * (vector * LANES + lane), half_of_float(wanted[lane]));

@@ -1,0 +1,184 @@
+"""Models that are rounded as they load, or come rounded in a GGUF file."""
+
+import numpy as np
+import pytest
+import torch
+
+import foredraft
+from foredraft import UnsupportedModelError
+from foredraft.api.backends import load_backend
+from foredraft.api.checkpoint import Checkpoint
+from foredraft.engine.backend import Feed
+from foredraft.kernels.native import gguf_file
+from foredraft.kernels.native.backend import NativeBackend
+from foredraft.kernels.native.library import available_isas
+from foredraft.kernels.native.weights import EMBEDDING, Blocks
+from tests.gguf_files import Type, rounded, write_gguf
+from tests.kernels.native.test_accuracy import FAMILIES, TOKENS, all_logits
+from tests.support import OracleDrafter, tiny_llama
+
+SIZES = {"hidden_size": 64, "intermediate_size": 160, "initializer_range": 0.08}  # rows of whole blocks
+# The converter leaves out the windows of Mistral and Qwen2.
+GGUF_FAMILIES = FAMILIES | {"mistral": ("mistral", {}), "qwen2": ("qwen2", {})}
+MIXED = {"attn_v": "Q8_0", "blk.1.attn_k": "F16", "blk.0.ffn_down": "Q4_1", "output.weight": "Q8_0"}
+
+
+def backend_of(path, **options):
+    return load_backend(Checkpoint.find(path), **options)[0]
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model(torch.tensor([TOKENS])).logits[0]
+
+
+def error(logits, expected):
+    return (logits - expected).norm() / expected.norm()
+
+
+def round_activations(model):
+    """Make the matrices read their input as the integer kernels do: in blocks of 32 with 8 bits."""
+
+    def hook(_, inputs):
+        blocks = inputs[0].unflatten(-1, (-1, 32))
+        scale = blocks.abs().amax(-1, keepdim=True) / 127
+        return ((blocks / scale).round() * scale).flatten(-2)
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(hook)
+    return model
+
+
+@pytest.mark.parametrize("name", GGUF_FAMILIES)
+def test_every_family_in_gguf_matches_transformers(name, tmp_path):
+    family, settings = GGUF_FAMILIES[name]
+    model = write_gguf(tmp_path / "m.gguf", tiny_llama(family, **settings))
+    assert (all_logits(backend_of(tmp_path / "m.gguf")) - logits_of(model)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+def test_16_bit_files_keep_their_size_and_get_fp32_accuracy(kind, tmp_path):
+    model = write_gguf(tmp_path / "m.gguf", tiny_llama(), kind)
+    backend = backend_of(tmp_path / "m.gguf")
+    assert (all_logits(backend) - logits_of(model)).abs().max() < 1e-4
+    assert backend.weight_bytes * 2 == NativeBackend.from_model(tiny_llama()).weight_bytes
+    assert backend.dtype == "auto"
+
+
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize(("kind", "dtype", "block_bytes"), [("Q8_0", "int8", 34), ("Q4_0", "int4", 18)])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_q8_0_and_q4_0_run_as_they_are(family, kind, dtype, block_bytes, isa, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    original = tiny_llama(family, **SIZES)
+    model = write_gguf(tmp_path / "m.gguf", original, kind)
+    backend = backend_of(tmp_path / "m.gguf")
+    assert backend.dtype == dtype
+    assert backend.weight_bytes * 128 == NativeBackend.from_model(original).weight_bytes * block_bytes
+    assert torch.equal(backend.token_vectors(range(259)), model.model.embed_tokens.weight)
+    assert torch.equal(backend.token_vectors(range(259), output=True), model.lm_head.weight)
+    logits = all_logits(backend)
+    assert error(logits, logits_of(model)) < 0.03
+    # Rows agree to the last bits, until some activation falls on the other side of a rounding boundary.
+    assert (logits - logits_of(round_activations(model))).abs().amax(-1)[:8].median() < 1e-5
+
+
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize(("kind", "dtype"), [(Type.Q8_0, "int8"), (Type.Q4_0, "int4")])
+def test_every_level_and_sign_of_scale_is_kept_and_multiplied(kind, dtype, isa, monkeypatch):
+    """Rounding to Q8_0 never gives -128, but a file may hold it."""
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    model = tiny_llama(tie_word_embeddings=True, **SIZES)
+    rng = np.random.default_rng(0)
+    data = rng.integers(0, 256, (259, 2, 34 if dtype == "int8" else 18), np.uint8)
+    data[..., :2] = rng.normal(0, 1e-3, (259, 2, 1)).astype(np.float16).view(np.uint8)
+    data = data.reshape(259, -1)
+    weight = torch.from_numpy(gguf_file.gguf.dequantize(data, kind))
+    tensors = {name: parameter.data for name, parameter in model.named_parameters()}
+    tensors[EMBEDDING] = Blocks(torch.from_numpy(data), dtype, (259, 64))
+    backend = NativeBackend.from_tensors(NativeBackend.check_model(model), tensors)
+    assert torch.equal(backend.token_vectors(range(259)), weight)
+    output = backend.forward([Feed(backend.open(), TOKENS, outputs=75)], hidden=True)
+    assert error(output.logits, output.hidden @ weight.T) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["Q6_K", "Q4_1", "Q5_0"])
+def test_another_type_is_stored_as_q8_0(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_file, "_STRETCH", 10_000)
+    original = tiny_llama(hidden_size=256, intermediate_size=32, num_hidden_layers=1, tie_word_embeddings=True)
+    model = write_gguf(tmp_path / "m.gguf", original, "Q4_0", {"token_embd": kind})
+    backend = backend_of(tmp_path / "m.gguf")
+    expected = rounded(model.lm_head.weight.detach().numpy(), Type.Q8_0)[1]
+    assert np.array_equal(backend.token_vectors(range(259), output=True), expected)
+    assert backend.dtype == "int4"
+
+
+def test_parts_of_one_matrix_may_differ_in_type(tmp_path):
+    model = write_gguf(tmp_path / "m.gguf", tiny_llama(attention_bias=True, **SIZES), "Q4_0", MIXED)
+    assert error(all_logits(backend_of(tmp_path / "m.gguf")), logits_of(model)) < 0.03
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_rounding_at_load_keeps_the_embedding_and_the_output_layer_in_int8(tied, tmp_path):
+    model = tiny_llama("qwen2", tie_word_embeddings=tied, **SIZES)
+    model.save_pretrained(tmp_path)
+    full, int8, int4 = (backend_of(tmp_path, dtype=dtype) for dtype in ("auto", "int8", "int4"))
+    assert (full.dtype, int8.dtype, int4.dtype) == ("auto", "int8", "int4")
+    head = full.low_bit_copy("int8").token_vectors(range(259), output=True)
+    for backend in (int8, int4):
+        assert torch.equal(backend.token_vectors(range(259), output=True), head)
+        assert 0 < error(backend.token_vectors(range(259)), model.model.embed_tokens.weight) < 0.01
+    in_layers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
+    assert int8.weight_bytes - int4.weight_bytes == in_layers // 2
+    assert error(all_logits(int8), logits_of(model)) < 0.03 < error(all_logits(int4), logits_of(model)) < 0.3
+
+
+@pytest.mark.parametrize("isa", available_isas())
+def test_an_int8_target_has_an_int4_copy_and_an_int4_target_has_none(isa, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    model = write_gguf(tmp_path / "m.gguf", tiny_llama(**SIZES), "Q8_0", {"output.weight": "Q4_0"})
+    int8, int4 = backend_of(tmp_path / "m.gguf"), backend_of(tmp_path / "m.gguf", dtype="int4")
+    expected = all_logits(NativeBackend.from_model(model).low_bit_copy("int4"))
+    assert torch.equal(all_logits(int8.low_bit_copy("int4")), expected)
+    assert int4.dtype == "int4" and int4.weight_bytes < 0.7 * int8.weight_bytes
+    for backend, dtype in [(int8, "int8"), (int4, "int8"), (int4, "int4")]:
+        with pytest.raises(UnsupportedModelError, match=f"{backend.dtype} already"):
+            backend.low_bit_copy(dtype)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    for name, kind, kinds in [("Q8_0", "Q8_0", {}), ("Q4_0", "Q4_0", {}), ("mixed", "Q4_0", MIXED)]:
+        write_gguf(folder / f"{name}.gguf", tiny_llama(**SIZES), kind, kinds)
+    return folder
+
+
+@pytest.mark.parametrize("target", ["int8", "int4", "Q8_0", "Q4_0", "mixed"])
+def test_a_low_bit_target_is_row_invariant_and_drafting_leaves_its_answers_alone(target, files, tiny_folder):
+    model, dtype = (tiny_folder, target) if target.startswith("int") else (files / f"{target}.gguf", "auto")
+    plain = foredraft.load(model, dtype=dtype, draft="none", threads=1)
+    cache = plain.backend.open()
+    alone = torch.cat([plain.backend.forward([Feed(cache, [token])]).logits for token in TOKENS])
+    assert torch.equal(all_logits(backend_of(model, dtype=dtype, threads=2)), alone)
+
+    prompts, options = [TOKENS[:9], TOKENS[9:40]], {"max_new_tokens": 24, "end_tokens": []}
+    for sampling in ({}, {"temperature": 0.8, "seed": 1}):
+        expected = [result.tokens for result in plain.generate(prompts, **options, **sampling)]
+        oracle = OracleDrafter([prompt + tokens for prompt, tokens in zip(prompts, expected, strict=True)])
+        copies = ["self"] if plain.backend.dtype == "int8" else []
+        for draft in (oracle, "auto", f"model:{files / 'Q4_0.gguf'}", *copies):
+            engine = foredraft.load(model, dtype=dtype, draft=draft, budget=6, threads=1)
+            results = engine.generate(prompts, batch_size=2, **options, **sampling)
+            assert [result.tokens for result in results] == expected
+            assert draft not in (oracle, "self") or sum(result.counters.accepted for result in results)
+
+
+def test_auto_copies_an_int8_target_but_not_an_int4_one(files, monkeypatch):
+    monkeypatch.setattr("foredraft.candidates.auto._SMALLEST_FOR_SELF", 0)
+    for name, copied in [("Q8_0", True), ("Q4_0", False)]:
+        members = foredraft.load(files / f"{name}.gguf").drafter.members
+        assert any(member.name == "self" for member in members) == copied
+    with pytest.raises(UnsupportedModelError, match="int4 already"):
+        foredraft.load(files / "Q4_0.gguf", draft="self")
