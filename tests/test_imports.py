@@ -56,6 +56,14 @@ def test_help_imports_no_torch():
     assert imported.isdisjoint({"torch", "transformers", "numpy"})
 
 
+def test_the_engine_imports_no_torch_backend_until_one_is_chosen():
+    """Those, and transformers' generation code behind them, would cost the native backend seconds at every start."""
+    code = "import sys, foredraft.api.engine; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "foredraft.kernels.native.backend" in imported
+    assert set(imported).isdisjoint({"transformers", "gguf", "torch._dynamo", "foredraft.kernels.static.backend"})
+
+
 @pytest.mark.parametrize("name", foredraft.__all__)
 def test_every_public_name_exists(name):
     assert getattr(foredraft, name) is not None

@@ -1,7 +1,7 @@
 """Rebuilds a model's tokenizer from the metadata of its GGUF file.
 
 transformers has a converter too, but it splits text as GPT-2 does whenever it doesn't know a file's
-pre-tokenizer, SmolLM2's among them, and so gives other ids without a word.
+pre-tokenizer, SmolLM2's among them, and so can give other ids with no warning.
 """
 
 from __future__ import annotations

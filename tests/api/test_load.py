@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import foredraft
 from foredraft import InputError
+from foredraft.api.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -43,6 +44,20 @@ def test_an_unknown_model_gets_one_line(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match=r"^cannot load model 'foredraft-tests/unknown': [^\n]*$"):
         foredraft.load("foredraft-tests/unknown")
+
+
+def test_cached_files_are_all_read_from_the_commit_of_the_config(folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub/models--owner--tiny", "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert foredraft.load("owner/tiny").backend.name == "native"
+    checkpoint = Checkpoint.find("owner/tiny")
+    (repository / "refs/main").write_text("b" * 40)
+    assert checkpoint.file("model.safetensors") == repository / "snapshots" / commit / "model.safetensors"
+    assert checkpoint.file("adapter_config.json") is None and len(checkpoint.tokenizer()) == 259
 
 
 @pytest.mark.parametrize(

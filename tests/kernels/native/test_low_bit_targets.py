@@ -41,7 +41,7 @@ def round_activations(model):
 
     def hook(_, inputs):
         blocks = inputs[0].unflatten(-1, (-1, 32))
-        scale = blocks.abs().amax(-1, keepdim=True) / 127
+        scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
         return ((blocks / scale).round() * scale).flatten(-2)
 
     for module in model.modules():
