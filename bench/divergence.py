@@ -56,9 +56,8 @@ def main():
     texts = [(prompt, result.tokens) for prompt, result in zip(prompts, results, strict=True)]
     truths = [log_probs(engine.backend, *text).float() for text in texts]
     print(f"{args.model}: {sum(map(len, truths))} positions in {len(texts)} answers")
-    print(
-        "| Format | Weights, MB | Mean KL, nats | Least and most of an answer | Same first choice |\n|---|---|---|---|---|"
-    )
+    print("| Format | Weights, MB | Mean KL, nats | Least and most of an answer | Same first choice |")
+    print("|---|---|---|---|---|")
 
     with tempfile.TemporaryDirectory() as folder:
         files = [*(reference_files(args.model, folder) if args.reference else ()), *map(Path, args.files)]

@@ -55,6 +55,15 @@ def test_a_file_answers_as_its_folder_does(path, tiny_folder, capsys):
     assert engine.end_tokens == {2} and engine.tokenizer.chat_template == byte_tokenizer().chat_template
 
 
+def test_a_file_scores_as_its_folder_does(path, tiny_folder, tmp_path, capsys):
+    (tmp_path / "lines.txt").write_text("The cat sat.\n")
+    outputs = []
+    for model in (tiny_folder, str(path)):
+        assert main(["score", str(tmp_path / "lines.txt"), "--model", model]) == 0
+        outputs.append(json.loads(capsys.readouterr().out))
+    assert outputs[0] == outputs[1]
+
+
 def test_the_metadata_is_what_the_stock_reader_gives(path):
     assert GgufFile(path).metadata == {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
