@@ -131,7 +131,8 @@ class _Toy(Backend):
     def open(self, source: Any = None) -> Cache:
         return _Text()
 
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
+        self.check_layers(layers)
         contexts = []
         for feed in feeds:
             text: Any = feed.cache

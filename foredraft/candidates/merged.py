@@ -9,8 +9,9 @@ from foredraft.candidates.draft import Draft
 from foredraft.candidates.guesses import Guesser, NodeDrafter, tree_guesser
 from foredraft.engine.budget import Allowance
 from foredraft.engine.calibration import Calibration
-from foredraft.engine.drafter import CandidateGenerator, Target, blame, checked_proposal
+from foredraft.engine.drafter import CandidateGenerator, Target, blame, checked_proposal, pass_on_wishes
 from foredraft.engine.request import Request
+from foredraft.engine.states import LayerStates
 from foredraft.engine.step import Verified
 from foredraft.engine.tree import Tree
 
@@ -56,6 +57,7 @@ class MergedDrafter(DraftGrower):
         super().__init__()
         self.members = list(members)
         self._vocab_size = _ANY_VOCABULARY
+        pass_on_wishes(self, self.members)  # the server merges drafters that are bound already
 
     @property
     def name(self) -> str:
@@ -66,7 +68,7 @@ class MergedDrafter(DraftGrower):
         for member in self.members:
             with blame(member, "bind"):
                 member.bind(target)
-        self.wants_hidden = any(member.wants_hidden for member in self.members)
+        pass_on_wishes(self, self.members)
 
     def guessers(self, requests: Sequence[Request], allowance: Allowance) -> list[list[tuple[str, Guesser]]]:
         guessers = super().guessers(requests, allowance)
@@ -93,6 +95,12 @@ class MergedDrafter(DraftGrower):
         for member in self.members:
             with blame(member, "observe"):
                 member.observe(verified)
+
+    def observe_layers(self, states: Sequence[LayerStates]) -> None:
+        for member in self.members:
+            if member.wants_layers:
+                with blame(member, "observe"):
+                    member.observe_layers(states)
 
     def release(self, request: Request) -> None:
         super().release(request)

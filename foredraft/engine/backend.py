@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from foredraft.engine.errors import UnsupportedModelError
+from foredraft.engine.errors import InputError, UnsupportedModelError
 
 Drafting = Literal["tree", "chain", "none"]
 
@@ -104,8 +104,11 @@ class Backend(ABC):
         or something that this backend defines."""
 
     @abstractmethod
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
-        """Run one pass and wait for it. If memory runs out, the caches are left as they were."""
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
+        """Run one pass and wait for it. If memory runs out, the caches are left as they were.
+
+        `hidden` and `layers` ask for `Output.hidden` and `Output.states`; see `state_shape` for which layers there are.
+        """
 
     @abstractmethod
     def keep(self, cache: Cache, path: Sequence[int]) -> None:
@@ -138,6 +141,17 @@ class Backend(ABC):
     def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
         """The rows [tokens, hidden] of the embedding, or of the output layer, in float32 on the backend's device."""
         raise UnsupportedModelError(f"the {self.name} backend has no hidden states to lend to a draft head")
+
+    def state_shape(self) -> tuple[int, int]:
+        """How many layers `forward` can give the inputs of, and the size of one."""
+        raise UnsupportedModelError(
+            f"the {self.name} backend can't show what enters the model's layers; use another backend or drafter"
+        )
+
+    def check_layers(self, layers: Sequence[int]) -> None:
+        for layer in layers:
+            if not 0 <= layer < (count := self.state_shape()[0]):
+                raise InputError(f"the model has layers 0 to {count - 1}, and no layer {layer}")
 
     def linear(self, weight: Tensor, *, gated: bool = False) -> Linear:
         """A drafter's matrix [outputs, inputs], on this backend's quickest kernel, which may round it to 8 bits.

@@ -9,8 +9,9 @@ from typing import Any
 
 from foredraft.engine.backend import Backend
 from foredraft.engine.budget import Allowance
-from foredraft.engine.errors import DrafterError, ForedraftError
+from foredraft.engine.errors import DrafterError, ForedraftError, InputError
 from foredraft.engine.request import Request
+from foredraft.engine.states import LayerStates
 from foredraft.engine.step import Verified
 from foredraft.engine.tree import NO_TREE, Tree
 
@@ -34,6 +35,8 @@ class CandidateGenerator:
 
     wants_hidden = False
     """Whether `observe` needs `Verified.hidden`. Set it by the end of `bind`."""
+    wants_layers: tuple[int, ...] = ()
+    """The target's layers whose inputs `observe_layers` gets; likewise. It is not part of the public surface."""
 
     @property
     def name(self) -> str:
@@ -54,6 +57,9 @@ class CandidateGenerator:
     def observe(self, verified: Sequence[Verified]) -> None:
         """Learn what the target said at every verified node. Called after each step, prefill too."""
 
+    def observe_layers(self, states: Sequence[LayerStates]) -> None:
+        """Called after `observe`, if it wants some layers: for each chunk of a prompt too."""
+
     def release(self, request: Request) -> None:
         """Forget a request, seen or not. One that a selector rewound may come back."""
 
@@ -65,6 +71,16 @@ class NoDrafter(CandidateGenerator):
 
     def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
         return [NO_TREE] * len(requests)
+
+
+def pass_on_wishes(wrapper: CandidateGenerator, members: Sequence[CandidateGenerator]) -> None:
+    """Have a drafter that stands for `members` ask the loop for all that they want."""
+    wishes = {member.wants_layers for member in members} - {()}
+    if len(wishes) > 1:
+        listed = " and ".join(map(str, sorted(wishes)))
+        raise InputError(f"drafters that read different layers of the target can't be merged: {listed}; use one")
+    wrapper.wants_hidden = any(member.wants_hidden for member in members)
+    wrapper.wants_layers = wishes.pop() if wishes else ()
 
 
 def fault(drafter: CandidateGenerator, method: str, error: Exception) -> DrafterError:

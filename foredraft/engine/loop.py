@@ -23,6 +23,7 @@ from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Lane, Scheduler, check_prompt
 from foredraft.engine.selector import IndependentSelector, Selector
+from foredraft.engine.states import kept_states
 from foredraft.engine.step import Step, Verified
 from foredraft.engine.tree import Tree
 
@@ -75,7 +76,7 @@ class Loop:
                 self._forward(lanes, step)
                 self._walk(step)
                 self._keep(step)
-                self._learn(step)
+                self._learn(lanes, step)
                 self._count(lanes, step, perf_counter() - started)
                 for hook in list(self._hooks.values()):
                     hook(step)
@@ -166,7 +167,7 @@ class Loop:
         feeds = [lane.feed() for lane in lanes]
         started = perf_counter()
         output = self._forward_or_free_memory(feeds)
-        step.verify_time = perf_counter() - started
+        step.verify_time, step.states = perf_counter() - started, output.states
         row = 0
         for lane, feed in zip(lanes, feeds, strict=True):
             if feed.outputs:
@@ -179,7 +180,7 @@ class Loop:
             if retry and self.prefixes:
                 self.prefixes.clear()
             try:
-                return self.backend.forward(feeds, hidden=self.drafter.wants_hidden)
+                return self.backend.forward(feeds, hidden=self.drafter.wants_hidden, layers=self.drafter.wants_layers)
             except (MemoryError, torch.OutOfMemoryError):
                 continue  # leaving the handler frees the tensors that its traceback holds
         tokens = sum(feed.cache.length + len(feed.tokens) for feed in feeds)
@@ -213,10 +214,12 @@ class Loop:
             if entry.prefill and self.waiting:  # those who wait may start as it does
                 self.scheduler.remember(entry.request)
 
-    def _learn(self, step: Step) -> None:
+    def _learn(self, lanes: list[Lane], step: Step) -> None:
         started = perf_counter()
         try:
             self.drafter.observe(step.verified)
+            if step.states is not None:
+                self.drafter.observe_layers(kept_states(lanes, step.verified, step.states))
         except Exception as error:
             self._blame("observe", error)
         step.draft_time += perf_counter() - started

@@ -19,6 +19,8 @@ class Lane:
 
     request: Request
     cache: Cache
+    start: int
+    """The cache's length before the pass."""
     tokens: list[int]
     """Committed tokens that the cache lacks: the last one, or a chunk of the prompt."""
     prefilling: bool
@@ -73,7 +75,7 @@ class Scheduler:
                 end = min(end, start + room)
                 room -= end - start
             if end > start:
-                lanes.append(Lane(request, request.cache, request.tokens[start:end], prefilling))
+                lanes.append(Lane(request, request.cache, start, request.tokens[start:end], prefilling))
         return lanes
 
     def remember(self, request: Request) -> None:

@@ -63,6 +63,8 @@ class Step:
     verified: list[Verified] = field(default_factory=list)
     """An entry for each request that got logits; one still inside its prompt has none."""
     finished: list[Request] = field(default_factory=list)
+    states: Tensor | None = None
+    """The pass's `Output.states`, if the drafter wants some layers."""
     prefill_rows: int = 0
     draft_time: float = 0.0
     verify_time: float = 0.0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foredraft.engine.backend import Backend, Cache, Feed, Output
 from foredraft.engine.budget import Allowance, Budget
-from foredraft.engine.drafter import CandidateGenerator
+from foredraft.engine.drafter import CandidateGenerator, pass_on_wishes
 from foredraft.engine.errors import UnsupportedModelError
 from foredraft.engine.request import Request
 from foredraft.engine.selector import IndependentSelector
@@ -66,8 +66,8 @@ class TraceBackend(Backend):
             raise self._no_weights()
         return _Tape(source)
 
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
-        if hidden:
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
+        if hidden or layers:
             raise self._no_weights()
         places: list[tuple[Trace, int | None]] = []
         for feed in feeds:
@@ -97,6 +97,9 @@ class TraceBackend(Backend):
 
     def cache_bytes(self, cache: Cache) -> tuple[int, int]:
         return 0, 0
+
+    def state_shape(self) -> tuple[int, int]:
+        raise self._no_weights()
 
     def low_bit_copy(self, dtype: str, **options: Any) -> Backend:
         raise self._no_weights()
@@ -138,6 +141,7 @@ class OnTrace(CandidateGenerator):
 
     def __init__(self, drafter: CandidateGenerator, backend: TraceBackend) -> None:
         self.drafter, self.backend = drafter, backend
+        pass_on_wishes(self, [drafter])
 
     @property
     def name(self) -> str:

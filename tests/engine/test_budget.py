@@ -40,7 +40,7 @@ class Machine(ToyBackend):
     def logits(self, tokens):
         return toy_logits((len(tokens) % 251, tokens[-1]))
 
-    def forward(self, feeds, *, hidden=False):
+    def forward(self, feeds, *, hidden=False, layers=()):
         output = super().forward(feeds)
         self.work += self.cost(self.rows[-1])
         self.now += self.cost(self.rows[-1]) * self.load(len(self.rows))

@@ -196,7 +196,7 @@ class TestFaultsOfTheTarget:
     @pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
     def test_the_prefix_cache_yields_its_memory(self, error):
         class Small(ToyBackend):
-            def forward(self, feeds, *, hidden=False):
+            def forward(self, feeds, *, hidden=False, layers=()):
                 if sum(cache.length for cache in self.live) > 30:
                     raise error
                 return super().forward(feeds)

@@ -34,7 +34,7 @@ class Markov(Backend):
     def open(self, source=None):
         return Cache()
 
-    def forward(self, feeds, *, hidden=False):
+    def forward(self, feeds, *, hidden=False, layers=()):
         for feed in feeds:
             feed.cache.length += len(feed.tokens)
         return Output(self.logits[[token for feed in feeds for token in [*feed.tokens, *feed.nodes][-feed.outputs :]]])

@@ -59,7 +59,7 @@ class ToyBackend(Backend):
         self.live.add(cache := ToyCache())
         return cache
 
-    def forward(self, feeds, *, hidden=False):
+    def forward(self, feeds, *, hidden=False, layers=()):
         assert len({feed.cache for feed in feeds}) == len(feeds) > 0
         logits = []
         for feed in feeds:

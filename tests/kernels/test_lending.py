@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from foredraft.engine.backend import swiglu
+from foredraft.engine.backend import Feed, swiglu
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
@@ -83,3 +83,61 @@ def test_a_lent_matrix_multiplies_as_torch_does(name, gated):
         result = backend.linear(weight, gated=gated)(x)
         assert result.shape == wanted.shape
         assert (result - wanted).norm() <= (0.03 if name == "native" else 1e-5) * wanted.norm()
+
+
+def entering(model, tokens, layers):
+    """What enters `layers` at the last token."""
+    with torch.no_grad():
+        states = model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
+    return torch.cat([states[layer][0, -1] for layer in layers])
+
+
+def check_states(backend, model, layers, sizes):
+    """Prompts of these sizes, then a ragged pass of trees and tokens."""
+    prompts = [[3 + (7 * place + size) % 200 for place in range(size)] for size in sizes]
+    caches = [backend.open() for _ in prompts]
+    first = backend.forward([Feed(c, p, outputs=0) for c, p in zip(caches, prompts, strict=True)], layers=layers)
+    branches = backend.drafting == "tree"
+    tree = Feed(caches[0], [9], [4, 5, 6], [-1, -1 if branches else 0, 1], 4)
+    second = backend.forward([tree, *(Feed(cache, [8]) for cache in caches[1:])], layers=layers, hidden=True)
+    with torch.no_grad():
+        wanted = [model(torch.tensor([p]), output_hidden_states=True, use_cache=False).hidden_states for p in prompts]
+    wanted = torch.cat([torch.cat([states[layer][0] for layer in layers], -1) for states in wanted])
+    torch.testing.assert_close(first.states, wanted, atol=2e-3, rtol=1e-4)
+    fork = [9] if branches else [9, 4]
+    texts = [prompts[0] + more for more in ([9], [9, 4], [*fork, 5], [*fork, 5, 6])] + [[*p, 8] for p in prompts[1:]]
+    wanted = torch.stack([entering(model, text, layers) for text in texts])
+    torch.testing.assert_close(second.states, wanted, atol=2e-3, rtol=1e-4)
+    assert len(second.hidden) == len(second.logits) == len(texts)
+    assert backend.state_shape()[1] * len(layers) == wanted.shape[1]
+
+
+@pytest.mark.parametrize("make", [*BACKENDS.values(), lambda model: StaticBackend(model, "graph")])
+def test_a_pass_shows_what_enters_the_layers_asked_for(make):
+    model = tiny_llama(num_hidden_layers=4)
+    backend = make(model)
+    assert backend.state_shape() == (4, 48)
+    for layers in ((3, 0, 2), (1, 1)):  # the same shapes of pass, for a backend that captures them
+        check_states(backend, model, layers, (3, 70, 40, 40, 40, 40, 40))
+    assert backend.forward([Feed(backend.open(), [5])]).states is None
+    for layer in (-1, 4):
+        with pytest.raises(InputError, match=f"layers 0 to 3, and no layer {layer}"):
+            backend.forward([Feed(backend.open(), [5])], layers=[0, layer])
+
+
+@pytest.mark.parametrize("name", [name for name, (route, _) in (zoo.DECODERS | zoo.VISION).items() if route != "none"])
+def test_every_decoder_that_verifies_drafts_shows_its_layers(name):
+    model = zoo.shared(name)
+    check_states(TransformersBackend(model), model, (0, 1), (3, 5))
+
+
+def test_a_pass_that_longrope_makes_longer_shows_only_the_rows_fed():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    model = zoo.build("phi3", rope_parameters=rope, original_max_position_embeddings=16, sliding_window=None)
+    check_states(TransformersBackend(model), model, (1,), (16,))
+
+
+@pytest.mark.parametrize("name", ["t5", "mamba"])
+def test_other_models_refuse_to_show_their_layers(name):
+    with pytest.raises(UnsupportedModelError, match=f"layers of this {name} model"):
+        TransformersBackend(zoo.shared(name)).state_shape()

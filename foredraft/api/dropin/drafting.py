@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from foredraft.engine.budget import Allowance
-from foredraft.engine.drafter import CandidateGenerator
+from foredraft.engine.drafter import CandidateGenerator, pass_on_wishes
 from foredraft.engine.request import Request
+from foredraft.engine.states import LayerStates
 from foredraft.engine.step import Verified
 from foredraft.engine.tree import Tree
 
@@ -30,6 +31,7 @@ class BatchDrafter(CandidateGenerator):
         self, drafter: CandidateGenerator, padded: Collection[Request], pad: int | None, guard: torch.device | None
     ) -> None:
         self._drafter, self._padded, self._pad, self._device = drafter, padded, pad or 0, guard
+        pass_on_wishes(self, [drafter])
 
     @property
     def name(self) -> str:
@@ -49,6 +51,10 @@ class BatchDrafter(CandidateGenerator):
     def observe(self, verified: Sequence[Verified]) -> None:
         with self._guard():
             self._drafter.observe([entry for entry in verified if entry.request not in self._padded])
+
+    def observe_layers(self, states: Sequence[LayerStates]) -> None:
+        with self._guard():
+            self._drafter.observe_layers([each for each in states if each.request not in self._padded])
 
     def release(self, request: Request) -> None:
         self._drafter.release(request)

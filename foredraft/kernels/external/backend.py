@@ -53,8 +53,8 @@ class ExternalBackend(Backend):
         return _Cache()
 
     @torch.no_grad()
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
-        if hidden:
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
+        if hidden or layers:
             raise UnsupportedModelError(f"the {self.name} backend has no hidden states; use another drafter")
         lanes = [self._lane(feed) for feed in feeds]
         scores: dict[int, Tensor] = {}

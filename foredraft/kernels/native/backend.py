@@ -125,6 +125,9 @@ class NativeBackend(Backend):
         self._library.fd_token_vectors(self._model, output, *listed.buffer_info(), vectors.ctypes.data, vectors.size)
         return torch.from_numpy(vectors)
 
+    def state_shape(self) -> tuple[int, int]:
+        return self.shape.layers, self.shape.hidden
+
     def linear(self, weight: Tensor, *, gated: bool = False) -> Linear:
         return NativeLinear(weight, gated, available_isas().index(self.isa), self.threads)
 
@@ -146,6 +149,7 @@ class NativeBackend(Backend):
         logits = np.empty((rows, self.vocab_size), np.float32)  # a pass leaves torch's slower allocator cold
         output = Output(torch.from_numpy(logits), _empty(rows, self.shape.hidden) if hidden else None)
         if taps := words(layers):
+            self.check_layers(layers)
             fed = sum(len(feed.tokens) + len(feed.nodes) for feed in feeds)
             output.states = _empty(fed, len(taps) * self.shape.hidden)
         buffers: tuple[int, ...] = (output.logits.data_ptr(), logits.size, *floats(output.hidden))

@@ -67,23 +67,27 @@ class StaticBackend(Backend):
         self._check_tokens([list(tokens)])
         return (self.weights.head.weight if output else self.weights.embedding)[self._indices(tokens)].float()
 
+    def state_shape(self) -> tuple[int, int]:
+        return self.weights.shape.layers, self.weights.shape.hidden
+
     def open(self, source: Any = None) -> Cache:
         if source is not None:
             raise UnsupportedModelError("the static backend takes only tokens; use the transformers one")
         return _Cache()
 
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
         caches: list[Any] = [feed.cache for feed in feeds]
         rows = [[*feed.tokens, *feed.nodes] for feed in feeds]
         self._check_tokens(rows)
+        self.check_layers(layers)
         with self._new_slots(sum(map(len, rows))) as fresh, self._on_device():
             lanes = [
                 Lane(np.concatenate([cache.slots, fresh[end - len(new) : end]]), [*cache.parents, *feed.parents], new)
                 for feed, cache, new, end in zip(feeds, caches, rows, accumulate(map(len, rows)), strict=True)
             ]
-            states = self._states(lanes, [feed.outputs for feed in feeds])
-            logits = self.kernels.linear(states, self.weights.head).float()
-            output = Output(logits, states.float() if hidden else None)
+            final, states = self._states(lanes, [feed.outputs for feed in feeds], tuple(layers))
+            logits = self.kernels.linear(final, self.weights.head).float()
+            output = Output(logits, final.float() if hidden else None, states)
             if self.device.type != "cpu":
                 torch.accelerator.synchronize(self.device)
         for feed, cache, lane in zip(feeds, caches, lanes, strict=True):
@@ -123,9 +127,11 @@ class StaticBackend(Backend):
                 layer[slots] = torch.stack(pair).permute(2, 0, 1, 3).to(layer)
         cache.commit(fresh)
 
-    def _states(self, lanes: list[Lane], outputs: list[int]) -> Tensor:
-        """The hidden states of each lane's last `outputs` rows."""
+    def _states(self, lanes: list[Lane], outputs: list[int], taps: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """The hidden states of each lane's last `outputs` rows, and for all its rows what entered the layers `taps`."""
         parts: dict[int, Tensor] = {}
+        tapped: dict[int, Tensor] = {}
+        size = self.weights.shape.hidden
         for group in split(lanes):
             members = [lanes[index] for index in group]
             bucket = Bucket.holding(members)
@@ -133,16 +139,22 @@ class StaticBackend(Backend):
             counts = [outputs[index] for index in group]
             # Sent first, because a copy from the host waits for whatever is queued before it.
             wanted = self._indices([row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)])
-            parts.update(zip(group, self._step(members, bucket)[wanted].split(counts), strict=True))
-        return torch.cat([parts[index] for index in range(len(lanes))])
+            rows = self._step(members, bucket, taps)
+            if taps:
+                rows, inputs = rows[:, :size], rows[:, size:]
+                for index, lane, end in zip(group, members, ends, strict=True):
+                    # A copy, since the next step may overwrite a graph's output.
+                    tapped[index] = inputs[end - len(lane.rows) : end].to(torch.float32, copy=True)
+            parts.update(zip(group, rows[wanted].split(counts), strict=True))
+        return _in_order(parts), _in_order(tapped) if taps else None
 
-    def _step(self, lanes: list[Lane], bucket: Bucket) -> Tensor:
+    def _step(self, lanes: list[Lane], bucket: Bucket, taps: tuple[int, ...] = ()) -> Tensor:
         def step(plan: Tensor) -> Tensor:
-            return run_step(plan, bucket.span, self.weights, self.pool.layers, self.kernels, self.layer_runner)
+            return run_step(plan, bucket.span, self.weights, self.pool.layers, self.kernels, self.layer_runner, taps)
 
         plan = torch.from_numpy(make_plan(lanes, bucket))
         if self.tuning.graph and bucket.recurs:
-            return self.graphs.run(bucket, plan, step)
+            return self.graphs.run((bucket, taps), plan, step)
         return step(plan.to(self.device))
 
     def _check_tokens(self, rows: list[list[int]]) -> None:
@@ -175,3 +187,7 @@ class StaticBackend(Backend):
         current = torch.accelerator.device_index(self.device.index) if gpu else nullcontext()
         with current, torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
+
+
+def _in_order(parts: dict[int, Tensor]) -> Tensor:
+    return torch.cat([parts[index] for index in range(len(parts))])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,30 +12,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from foredraft.kernels.static.model import run_layer
-from foredraft.kernels.static.plan import Bucket
 
 Replay = Callable[[], None]
 
 
 class Graphs:
-    """A captured step for each bucket, made on first use. It reads and writes fixed addresses."""
+    """A captured step of each kind, made on first use. It reads and writes fixed addresses."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._steps: dict[Bucket, tuple[Tensor, Replay, Tensor]] = {}
+        self._steps: dict[Hashable, tuple[Tensor, Replay, Tensor]] = {}
         self._cuda: tuple[Any, Any] | None = None
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def run(self, bucket: Bucket, plan: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
-        """`step(plan)` for a plan on the host. The next run of any bucket may overwrite the result."""
-        if bucket not in self._steps:
+    def run(self, kind: Hashable, plan: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
+        """`step(plan)` for a plan on the host. The next run of any kind may overwrite the result."""
+        if kind not in self._steps:
             fixed = plan.to(self._device, copy=True)
             capture = self._capture_cuda if self._device.type == "cuda" else _capture_tape
             # Capturing runs the step, which is harmless: a second run writes the same slots alike.
-            self._steps[bucket] = fixed, *capture(lambda: step(fixed))
-        fixed, replay, output = self._steps[bucket]
+            self._steps[kind] = fixed, *capture(lambda: step(fixed))
+        fixed, replay, output = self._steps[kind]
         fixed.copy_(plan)
         replay()
         return output

@@ -71,8 +71,10 @@ def run_step(
     pools: Sequence[Tensor],
     kernels: Kernels,
     layer_runner: Callable[..., Tensor] = run_layer,
+    taps: Sequence[int] = (),
 ) -> Tensor:
-    """Write the rows' keys and values to `pools`, and give their hidden states [batch * rows, hidden]."""
+    """Write the rows' keys and values to `pools`, and give [batch * rows, (1 + taps) * hidden]: their
+    hidden states, then what entered each layer in `taps`."""
     shape, keys, rows = weights.shape, plan[:, :span], plan[:, span:]
     x = F.embedding(rows[..., TOKEN], weights.embedding)
     angles = rows[..., POSITION, None].float() * weights.inv_freq.float()
@@ -83,9 +85,13 @@ def run_step(
         window: kernels.sight(visibility(keys, rows, window), keys, shape.heads // shape.kv_heads, x.dtype)
         for window in sorted(set(shape.windows))
     }
-    for layer, pool, window in zip(weights.layers, pools, shape.windows, strict=True):
+    tapped = {}
+    for index, (layer, pool, window) in enumerate(zip(weights.layers, pools, shape.windows, strict=True)):
+        if index in taps:
+            tapped[index] = x
         x = layer_runner(x, turn, slots, sights[window], pool, layer, shape, kernels)
-    return F.rms_norm(x, weights.norm.shape, weights.norm, shape.norm_eps).flatten(0, 1)
+    x = F.rms_norm(x, weights.norm.shape, weights.norm, shape.norm_eps)
+    return (torch.cat([x, *(tapped[index] for index in taps)], -1) if taps else x).flatten(0, 1)
 
 
 def visibility(keys: Tensor, rows: Tensor, window: int) -> Tensor:

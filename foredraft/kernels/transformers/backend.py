@@ -46,17 +46,27 @@ class TransformersBackend(Backend):
         _check_tokens(tokens, len(table))
         return table[torch.tensor(tokens, dtype=torch.long, device=table.device)].to(self.device, torch.float32)
 
+    def state_shape(self) -> tuple[int, int]:
+        config = self.model.config
+        if config.is_encoder_decoder or not isinstance(self._runner, PooledRunner):
+            raise UnsupportedModelError(
+                f"the layers of this {config.model_type} model can't be read: only those of a decoder-only model "
+                "that verifies drafts; use another drafter"
+            )
+        return len(self._runner.layers), config.get_text_config(decoder=True).hidden_size
+
     @torch.no_grad()
     def open(self, source: Any = None) -> Cache:
         encodes = self.model.config.is_encoder_decoder
         return self._runner.open(encode(self.model, source, self.device) if encodes else None)
 
     @torch.no_grad()
-    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False) -> Output:
+    def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
         for feed in feeds:
             self._check(feed, feed.cache)
-        logits, states = zip(*self._runner.forward(feeds, hidden), strict=True)
-        output = Output(_join(logits), _join(states) if hidden else None)
+        self.check_layers(layers)
+        logits, final, states = zip(*self._runner.forward(feeds, hidden, layers), strict=True)
+        output = Output(_join(logits), _join(final) if hidden else None, _join(states) if layers else None)
         if output.logits.device.type not in ("cpu", "meta"):  # so that the budget times the pass, not its launch
             torch.accelerator.synchronize(output.logits.device)
         return output

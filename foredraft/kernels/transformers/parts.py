@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,3 +32,12 @@ def token_table(model: Any, output: bool) -> Tensor:
     raise UnsupportedModelError(
         f"a draft head reads the model's {'output layer' if output else 'embedding'}, but {flaw}"
     )
+
+
+def decoder_layers(model: Any) -> Sequence[nn.Module]:
+    """The decoder's stack of layers, whatever its architecture calls it."""
+    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    for child in model.get_decoder().children():
+        if isinstance(child, nn.ModuleList) and len(child) == count:
+            return list(child)
+    raise UnsupportedModelError(f"{type(model).__name__} has no list of its {count} layers; use another drafter")

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import EncoderDecoderCache
 
 from foredraft.engine.backend import Feed
 from foredraft.kernels.transformers.architectures import HOOKED_POSITIONS, UNLIMITED, Architecture
 from foredraft.kernels.transformers.batch import Batch, Row, split
 from foredraft.kernels.transformers.compat import CACHE
-from foredraft.kernels.transformers.hooks import forced_positions
+from foredraft.kernels.transformers.hooks import forced_positions, recorded_input
+from foredraft.kernels.transformers.parts import decoder_layers
 from foredraft.kernels.transformers.pool import NO_SLOTS, Index, Pool
 from foredraft.kernels.transformers.runner import ModelCache, Runner, States
 from foredraft.kernels.transformers.source import Encoded, SourceBatch
@@ -39,7 +41,7 @@ class PooledRunner(Runner):
     def open(self, source: Encoded | None) -> PooledCache:
         return PooledCache(source)
 
-    def forward(self, feeds: Sequence[Feed], hidden: bool) -> list[States]:
+    def forward(self, feeds: Sequence[Feed], hidden: bool, layers: Sequence[int]) -> list[States]:
         caches: list[Any] = [feed.cache for feed in feeds]
         rows: list[Row] = []
         states: dict[int, States] = {}
@@ -47,8 +49,15 @@ class PooledRunner(Runner):
             for feed, cache in zip(feeds, caches, strict=True):
                 rows.append(self._row(feed, cache))
             for group in self._groups(rows, caches):
-                results = self._run([rows[place] for place in group], [caches[place].source for place in group], hidden)
+                with self._tapped(layers) as inputs:
+                    sources = [caches[place].source for place in group]
+                    results = self._run([rows[place] for place in group], sources, hidden)
                 states.update(zip(group, results, strict=True))
+                if layers:
+                    joined = torch.cat([each[-1].to(self.device, torch.float32) for each in inputs], -1)
+                    for place, padded in zip(group, joined, strict=True):
+                        end, fed = len(rows[place].tokens), len(feeds[place].tokens) + len(feeds[place].nodes)
+                        states[place] = states[place]._replace(states=padded[end - fed : end])
         except BaseException:
             for row in rows:
                 self.pool.release(row.slots)
@@ -59,6 +68,16 @@ class PooledRunner(Runner):
             cache.slots, cache.long = np.concatenate([row.past, row.slots]), self._is_long(row.committed)
             cache.extend(feed)
         return [states[place] for place in range(len(feeds))]
+
+    @contextmanager
+    def _tapped(self, layers: Sequence[int]) -> Iterator[list[list[Tensor]]]:
+        """Yields a list for each of `layers`, which gets what enters it."""
+        with ExitStack() as stack:
+            yield [stack.enter_context(recorded_input(self.layers[layer])) for layer in layers]
+
+    @cached_property
+    def layers(self) -> Sequence[nn.Module]:
+        return decoder_layers(self.model)
 
     def _row(self, feed: Feed, cache: PooledCache) -> Row:
         past, tokens = cache.slots, [*feed.tokens, *feed.nodes]
@@ -111,7 +130,7 @@ class PooledRunner(Runner):
         if self._sources and not sources[0].cross:
             self._sources.share_out()
         hiddens = [None] * len(rows) if states is None else batch.outputs(states)
-        return list(zip(batch.outputs(output.logits), hiddens, strict=True))
+        return [States(*pair) for pair in zip(batch.outputs(output.logits), hiddens, strict=True)]
 
     def select(self, cache: PooledCache, length: int, path: Sequence[int]) -> None:
         kept = cache.slots[[length + node for node in path]]

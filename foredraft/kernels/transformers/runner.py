@@ -6,7 +6,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,13 @@ from foredraft.kernels.transformers.architectures import Architecture
 from foredraft.kernels.transformers.hooks import recorded_input
 from foredraft.kernels.transformers.source import Encoded
 
-States = tuple[Tensor, Tensor | None]
-"""Logits, and the output layer's input if it was asked for."""
+
+class States(NamedTuple):
+    """One feed's share of an `Output`."""
+
+    logits: Tensor
+    hidden: Tensor | None
+    states: Tensor | None = None
 
 
 class ModelCache(Cache):
@@ -50,8 +55,8 @@ class Runner(ABC):
     def open(self, source: Encoded | None) -> Any: ...
 
     @abstractmethod
-    def forward(self, feeds: Sequence[Feed], hidden: bool) -> list[States]:
-        """[outputs, size] for each feed. It changes no cache's contents unless it succeeds."""
+    def forward(self, feeds: Sequence[Feed], hidden: bool, layers: Sequence[int]) -> list[States]:
+        """It changes no cache's contents unless it succeeds."""
 
     @abstractmethod
     def select(self, cache: Any, length: int, path: Sequence[int]) -> None:

@@ -28,7 +28,7 @@ class StepwiseRunner(Runner):
     def open(self, source: Encoded | None) -> StepwiseCache:
         return StepwiseCache(source)
 
-    def forward(self, feeds: Sequence[Feed], hidden: bool) -> list[States]:
+    def forward(self, feeds: Sequence[Feed], hidden: bool, layers: Sequence[int]) -> list[States]:
         results = [self._advance(feed, feed.cache, hidden) for feed in feeds]  # type: ignore[arg-type]
         for feed, (state, _) in zip(feeds, results, strict=True):
             cache: Any = feed.cache
@@ -48,7 +48,7 @@ class StepwiseRunner(Runner):
             state = {name: output[name] for name in CACHE_NAMES if name in output.keys()} or None  # noqa: SIM118
             logits.append(output.logits[0])
             hiddens += [] if states is None else [states[0]]
-        return state, (_last(logits, feed.outputs), _last(hiddens, feed.outputs) if hiddens else None)
+        return state, States(_last(logits, feed.outputs), _last(hiddens, feed.outputs) if hiddens else None)
 
     def _inputs(self, tokens: list[int], source: Encoded | None, state: Any, outputs: int) -> dict[str, Any]:
         ids = torch.tensor([tokens], device=self.device)
