@@ -12,7 +12,7 @@ from foredraft.candidates.draft import Draft
 from foredraft.candidates.guesses import Path
 from foredraft.candidates.neural import Branches, NeuralDrafter
 from foredraft.candidates.retokenise import Retokeniser, same_vocabulary
-from foredraft.engine.backend import Cache, Feed
+from foredraft.engine.backend import Backend, Cache, Feed
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
@@ -42,6 +42,7 @@ class ModelDrafter(NeuralDrafter):
 
     name = "model"
     blur = 0.7
+    backend: Backend
 
     def __init__(
         self,

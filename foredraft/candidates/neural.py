@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from time import perf_counter
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch import Tensor
 from foredraft.candidates.draft import Draft
 from foredraft.candidates.guesses import Path, softmax, top_tokens
 from foredraft.candidates.merged import DraftGrower
-from foredraft.engine.backend import Backend, Cache, Feed
+from foredraft.engine.backend import Cache, Drafting, Feed, Output
 from foredraft.engine.budget import Allowance
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import require, require_count
@@ -60,10 +61,20 @@ class Branches:
         return Feed(self.cache, tokens, nodes, parents, len(paths))
 
 
-class NeuralDrafter(DraftGrower, ABC):
-    """The part that `self` and `model:` share. They differ in whose cache they work on."""
+class DraftNetwork(Protocol):
+    """As much of a `Backend` as growing a tree takes."""
 
-    backend: Backend
+    drafting: Drafting
+
+    def forward(self, feeds: Sequence[Feed]) -> Output: ...
+
+    def keep(self, cache: Any, path: Sequence[int]) -> None: ...
+
+
+class NeuralDrafter(DraftGrower, ABC):
+    """The part that `self`, `model:` and EAGLE-3 heads share. They differ in whose cache they work on."""
+
+    backend: DraftNetwork
     readable: int
     """The tokens below this id are ones that the draft model can be fed."""
     vocab_size: int

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from foredraft.candidates.neural import Branches, NeuralDrafter
+from foredraft.engine.backend import Backend
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
@@ -31,6 +32,7 @@ class SelfDrafter(NeuralDrafter):
     """
 
     name = "self"
+    backend: Backend
 
     def __init__(
         self,

@@ -1,0 +1,126 @@
+"""What isn't a plain EAGLE-3 head for this very target is refused, by name."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from foredraft import InputError, Target, UnsupportedModelError, check_drafter
+from foredraft.candidates.head.eagle3 import Eagle3Drafter, is_eagle3
+from foredraft.candidates.head.eagle3_file import Eagle3File
+from foredraft.kernels.static.backend import StaticBackend
+from tests.candidates.head.eagle3 import CONFIG, random_weights, save
+from tests.support import tiny_llama
+
+IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+def test_a_config_says_whether_it_is_eagle3(tmp_path):
+    older = {key: value for key, value in CONFIG.items() if key != "draft_vocab_size"}
+    assert is_eagle3(CONFIG) and is_eagle3({"speculators_model_type": "eagle3"})
+    assert is_eagle3(older | {"architectures": ["LlamaForCausalLMEagle3"]})
+    assert not (is_eagle3(older) or is_eagle3({}) or is_eagle3({"architectures": None}))
+    with pytest.raises(UnsupportedModelError, match="EAGLE-1 and 2"):
+        Eagle3Drafter(save(tmp_path, older))
+
+
+def test_a_pickle_is_refused_with_a_line_that_converts_it(tmp_path, monkeypatch):
+    weights = random_weights(CONFIG)
+    weights["norm.weight"] = weights["midlayer.hidden_norm.weight"]  # safetensors refuses shared storage
+    (save(tmp_path) / "model.safetensors").unlink()
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UnsupportedModelError, match="loads no pickle") as refusal:
+        Eagle3Drafter(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(str(refusal.value).split('"')[1], {})
+    assert torch.equal(Eagle3File(tmp_path)["fc.weight"], weights["fc.weight"])
+
+
+def test_shards_are_read_and_a_missing_one_is_noticed(tmp_path):
+    items = list(random_weights(CONFIG).items())
+    (save(tmp_path) / "model.safetensors").unlink()
+    save_file(dict(items[1:]), tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(InputError, match=r"lacks fc\.weight"):
+        Eagle3File(tmp_path)
+    save_file(dict(items[:1]), tmp_path / "model-00001-of-00002.safetensors")
+    assert torch.equal(Eagle3File(tmp_path)["fc.weight"], items[0][1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"architectures": ["PEagleDraftModel"]}, UnsupportedModelError, "architecture PEagleDraftModel"),
+        ({"num_hidden_layers": 2}, UnsupportedModelError, "num_hidden_layers=2"),
+        ({"hidden_act": "gelu"}, UnsupportedModelError, "hidden_act='gelu'"),
+        ({"fc_norm": True}, UnsupportedModelError, "fc_norm=True"),
+        ({"norm_output": True}, UnsupportedModelError, "norm_output=True"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, UnsupportedModelError, "use_aux_hidden_state=False"),
+        ({"quantization_config": {"bits": 4}}, UnsupportedModelError, "quantization_config"),
+        ({"target_layer_ids": [1, 2, 3]}, UnsupportedModelError, "target_layer_ids"),
+        ({"rope_scaling": {"type": "mrope"}}, UnsupportedModelError, "mrope"),
+        ({"rope_scaling": {"type": "llama3"}}, InputError, "RoPE settings"),
+        ({"rope_theta": "big"}, InputError, "rope_theta must be"),
+        ({IDS: [1, 2]}, InputError, "three different layers"),
+        ({IDS: [1, 1, 2]}, InputError, "three different layers"),
+        ({"eagle_config": 3}, InputError, "eagle_config must be a JSON object"),
+        ({"hidden_size": None}, InputError, "hidden_size must be a whole number"),
+        ({"num_key_value_heads": 4}, InputError, "share 4 key-value heads"),
+        ({"intermediate_size": 65}, InputError, r"gate_proj.weight has shape \[64, 48\].* \[65, 48\]"),
+    ],
+)
+def test_a_config_that_is_wrong_or_not_understood_is_refused(tmp_path, changes, error, message):
+    with pytest.raises(error, match=f"{tmp_path.name}: .*{message}"):
+        Eagle3Drafter(save(tmp_path, CONFIG | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("midlayer.self_attn.q_proj.bias", torch.ones(48), "tensor midlayer.self_attn.q_proj.bias"),
+        ("mask_hidden", torch.ones(48), "tensor mask_hidden"),
+        ("fc.weight", torch.ones(48, 144).to(torch.float8_e4m3fn), "F8_E4M3"),
+        ("lm_head.weight", None, "lacks lm_head.weight"),
+        ("d2t", None, "lacks d2t"),
+        ("d2t", torch.arange(100) * 2, "not offsets"),
+        ("d2t", -torch.arange(100), "not offsets"),
+        ("d2t", torch.full([100], -1), "not offsets"),
+    ],
+)
+def test_tensors_that_are_wrong_or_not_understood_are_refused(tmp_path, name, tensor, message):
+    weights = {key: value for key, value in (random_weights(CONFIG) | {name: tensor}).items() if value is not None}
+    with pytest.raises(InputError, match=message):
+        Eagle3Drafter(save(tmp_path, CONFIG, weights))
+
+
+def test_a_head_of_another_width_needs_its_own_embedding(tmp_path):
+    config = CONFIG | {"hidden_size": 24, "target_hidden_size": 48}
+    with pytest.raises(InputError, match="lacks embed_tokens"):
+        Eagle3Drafter(save(tmp_path, config, random_weights(config)))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_truncated_or_missing_file_is_refused(tmp_path, name):
+    path = save(tmp_path) / name
+    path.write_bytes(path.read_bytes()[:-9])
+    for _ in range(2):
+        with pytest.raises(InputError, match=f"{name}.*download it again"):
+            Eagle3Drafter(tmp_path)
+        path.unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "message"),
+    [
+        ({"hidden_size": 32}, {}, "hidden size 48 with 259 tokens, not 32 with 259"),
+        ({"vocab_size": 300}, {}, "hidden size 48 with 259 tokens, not 48 with 300"),
+        ({}, {}, r"layers \(2, 1, -1\), and the model has 2"),
+        ({}, {IDS: [0, 1, 2]}, r"layers \(0, 1, 2\), and the model has 2"),
+    ],
+)
+def test_a_target_that_it_does_not_fit_is_refused(tmp_path, settings, changes, message):
+    with pytest.raises(InputError, match=message):
+        Eagle3Drafter(save(tmp_path, CONFIG | changes)).bind(Target(StaticBackend(tiny_llama(**settings))))
+
+
+def test_a_backend_that_hides_its_layers_is_refused(tmp_path):
+    with pytest.raises(UnsupportedModelError, match="toy backend can't show"):
+        check_drafter(Eagle3Drafter(save(tmp_path)))
