@@ -13,7 +13,7 @@ from foredraft.candidates.recycle import RecycleDrafter
 from foredraft.candidates.self_draft import SelfDrafter
 from foredraft.candidates.suffix import SuffixDrafter
 from foredraft.engine.budget import Allowance
-from foredraft.engine.drafter import CandidateGenerator, Target
+from foredraft.engine.drafter import CandidateGenerator, Target, pass_on_wishes
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import require_count
@@ -45,7 +45,7 @@ class AutoDrafter(MergedDrafter):
         super().bind(target)
         found = shelved_head(target) if self._search else None, self._copy(target)
         self.members += [member for member in found if member]
-        self.wants_hidden = any(member.wants_hidden for member in self.members)
+        pass_on_wishes(self, self.members)
 
     def _copy(self, target: Target) -> CandidateGenerator | None:
         size = getattr(target.backend, "weight_bytes", 0)

@@ -86,7 +86,6 @@ class WithForced(MergedDrafter):
 
     def __init__(self, drafter: CandidateGenerator) -> None:
         super().__init__([ForcedDrafter(), drafter])
-        self.wants_hidden = drafter.wants_hidden
 
     @property
     def name(self) -> str:

@@ -9,6 +9,8 @@ import re
 from pathlib import Path
 
 from foredraft.candidates.head.drafter import HeadDrafter
+from foredraft.candidates.head.eagle3 import Eagle3Drafter
+from foredraft.candidates.head.eagle3_config import is_eagle3
 from foredraft.candidates.head.file import WEIGHTS, Config, Identity, read_config
 from foredraft.engine.drafter import CandidateGenerator, Target
 from foredraft.engine.errors import InputError, UnsupportedModelError
@@ -17,10 +19,9 @@ log = logging.getLogger("foredraft")
 
 
 def head_drafter(name: str | Path) -> CandidateGenerator:
-    """The drafter for a head in a folder or on the Hugging Face hub."""
+    """The drafter for a head, ours or EAGLE-3's, in a folder or on the Hugging Face hub."""
     folder = _folder(str(name))
-    read_config(folder)
-    return HeadDrafter(folder)
+    return Eagle3Drafter(folder) if is_eagle3(read_config(folder)) else HeadDrafter(folder)
 
 
 def shelf() -> Path:
