@@ -225,3 +225,7 @@ def test_a_draft_model_that_runs_out_of_memory_only_stops_drafting(tiny_folder):
     backend.forward = sometimes
     tokens, accepted = answers(tiny_folder, ModelDrafter(Target(backend)), batch_size=2, budget=6)
     assert tokens == answers(tiny_folder, "none")[0] and accepted > 0.3
+
+
+def test_auto_learns_inside_a_merge_too(tiny_folder):
+    assert answers(tiny_folder, "auto+lookup", budget=4) == answers(tiny_folder, "suffix+recycle+lookup", budget=4)

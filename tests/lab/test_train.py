@@ -120,7 +120,7 @@ def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder,
         depths = list(Distiller(head, recording.backend, "cpu")._unroll(batch, lambda guesses: guesses.rows >= 0))
     assert {True, False} == {int(copy) in head.vocabulary for copy in batch.copies} and batch.kinds.any()
 
-    engine = foredraft.load(tiny_folder, draft=f"head:{trained}", backend=backend, budget=5)
+    engine = foredraft.load(tiny_folder, draft=f"head:{trained}", backend=backend, budget=1)
     loop, request = engine.loop(), engine.request("abc abc abc ab", Options(max_new_tokens=40, end_tokens=[]))
     text, compared = answer.tokens.tolist(), 0
     for _ in loop.run([request]):

@@ -44,7 +44,8 @@ def train(
         torch.set_num_threads(options["threads"])
     shop, seconds, progress = Workshop(out, keeps=first), 60 * minutes, progress and first
     with shop.claimed():
-        engine = load(**options | {"device": str(device), "draft": Recorder(), "budget": 0}, progress=progress)
+        options = options | {"device": str(device), "draft": Recorder(), "budget": 0}
+        engine = load(**options, progress=progress)
         target = _checked(engine, prompts)
         with accelerator.main_process_first():
             shop.begin(target)

@@ -326,3 +326,14 @@ def test_offloaded_layers_give_the_same_result(model, tmp_path):
     offloaded = dispatch_model(model, places, offload_dir=tmp_path)
     same(offloaded, **inputs(model, (9, 4)), ours={"backend": "auto"})
     assert backend_name(offloaded) == "transformers"
+
+
+def test_a_loop_that_a_program_put_in_place_is_used_and_left_there(model, monkeypatch):
+    stock = GenerationMixin._sample
+
+    def reversing(*arguments, **keywords):
+        return stock(*arguments, **keywords).flip(1)
+
+    monkeypatch.setattr(GenerationMixin, "_sample", reversing)
+    assert torch.equal(foredraft.generate(model, **PROMPT), model.generate(**PROMPT))
+    assert GenerationMixin._sample is reversing

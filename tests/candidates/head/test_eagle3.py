@@ -11,6 +11,7 @@ from foredraft import InputError, Target, check_drafter
 from foredraft.candidates.head.eagle3 import Eagle3Drafter
 from foredraft.candidates.lookup import LookupDrafter
 from foredraft.candidates.merged import MergedDrafter
+from foredraft.candidates.registry import make_drafter
 from foredraft.engine.budget import FixedBudget
 from foredraft.engine.loop import Loop
 from foredraft.engine.prefix_cache import PrefixCache
@@ -238,3 +239,11 @@ def test_the_research_verifiers_get_its_distributions(folder):
     tokens, tree = trees[1]
     wanted = torch.stack([Oracle().logits(tokens, tree.tokens[:depth]).softmax(-1) for depth in range(3)])
     torch.testing.assert_close(tree.dists, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("spec", ["head:{}", "auto[head={}]"])
+def test_a_spec_finds_it(folder, spec):
+    backend = NativeBackend.from_model(target())
+    drafter = make_drafter(spec.format(folder), Target(backend))
+    (request,) = run(backend, drafter, PROMPTS[:1])
+    assert drafter.wants_layers and request.tokens == plain(PROMPTS[0]) and request.counters.drafted > 20

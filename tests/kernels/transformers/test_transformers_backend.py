@@ -211,3 +211,14 @@ def test_a_bad_feed_is_refused(name, feed):
 def test_a_bad_source_is_refused(name, source):
     with pytest.raises(InputError):
         TransformersBackend(zoo.shared(name)).open(source)
+
+
+def test_a_pass_under_autocast_rounds_no_later_one():
+    backend, rng = TransformersBackend(zoo.build("llama")), random.Random(0)
+    with torch.autocast("cpu"):
+        backend.forward([Feed(backend.open(), words(rng, 5))])
+    sequence = Sequence(backend, rng)
+    for size in (6, 1):
+        sequence.tokens += (tokens := words(rng, size))
+        logits = backend.forward([Feed(sequence.cache, tokens)]).logits[-1]
+        torch.testing.assert_close(logits, sequence.logits_after(), atol=1e-4, rtol=1e-4)
