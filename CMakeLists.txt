@@ -13,7 +13,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
 endif()
 
 set(src foredraft/kernels/native/src)
-add_library(foredraft MODULE ${src}/api.cpp ${src}/cache.cpp ${src}/isas.cpp ${src}/linear.cpp ${src}/memory.cpp
+add_library(foredraft MODULE ${src}/api.cpp ${src}/cache.cpp ${src}/cell.cpp ${src}/isas.cpp ${src}/linear.cpp ${src}/memory.cpp
                              ${src}/model.cpp ${src}/pack.cpp ${src}/plan.cpp ${src}/isa_portable.cpp)
 set_target_properties(foredraft PROPERTIES PREFIX lib SUFFIX .so CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 # Row invariance needs every rounding to be the one that the source spells out.

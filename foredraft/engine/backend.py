@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from foredraft.engine.cell import CellStep, CellWeights
 from foredraft.engine.errors import InputError, UnsupportedModelError
 
 Drafting = Literal["tree", "chain", "none"]
@@ -165,6 +166,10 @@ class Backend(ABC):
             return swiglu(result) if gated else result
 
         return apply
+
+    def fused_cell(self, weights: CellWeights) -> CellStep | None:
+        """A head's step on this backend's own kernels, which may round it to 8 bits. None if it has none."""
+        return None
 
     def low_bit_copy(
         self, dtype: str, *, vocab_size: int | None = None, skip: Sequence[int] = (), sample: Sequence[int] = ()

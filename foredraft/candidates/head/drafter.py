@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from foredraft.candidates.draft import Costly
-from foredraft.candidates.guesses import Chances, Guesser, given_noise, top_tokens
+from foredraft.candidates.guesses import Chances, Guesser, given_noise
 from foredraft.candidates.guesses import Path as TreePath
 from foredraft.candidates.head.file import Config, Identity, load_weights, require_target
 from foredraft.candidates.head.matches import LONGEST, Matches
-from foredraft.candidates.head.network import COPY, OTHER, TEMPERATURE
+from foredraft.candidates.head.network import TEMPERATURE
+from foredraft.candidates.head.step import cell_step
 from foredraft.candidates.merged import DraftGrower
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
@@ -27,8 +27,8 @@ _WIDTH = 5  # tokens named at a node
 _GAIN = 0.15  # the tokens that asking at a sure node adds to a step, over the tokens of a step
 _CHILD = 0.4  # a typical best child's chance
 
-# For the paths of one tree: the cell's outputs [1, hidden + 2], and the token that could be copied next.
-_Known = dict[TreePath, tuple[Tensor, int]]
+# For the paths of one tree: the head's state after each, and what it expects there.
+_Known = dict[TreePath, tuple[Any, Chances]]
 
 
 class HeadDrafter(DraftGrower):
@@ -46,16 +46,8 @@ class HeadDrafter(DraftGrower):
 
     def bind(self, target: Target) -> None:
         require_target(self._config.target, Identity.of(target), self._folder)
-        self._backend = backend = target.backend
-        head = load_weights(self._folder, self._config).requires_grad_(False)
-        self._tokens = head.vocabulary.tolist()
-        self._places = {token: place for place, token in enumerate(self._tokens)}
-        vectors = backend.token_vectors(self._tokens, output=True)
-        self._head, self._centre = head.to(vectors.device), vectors.mean(0)
-        matrix, offsets = head.columns(vectors, self._centre)
-        self._gain, self._foreign_bias = float(head.log_gain.exp()), float(head.bias[-1])
-        self._cell, self._output = head.cell(backend.linear), backend.linear(matrix * self._gain)
-        self._offsets = offsets * self._gain + head.bias[:-1]
+        self._vocab_size = target.backend.vocab_size
+        self._step = cell_step(load_weights(self._folder, self._config).requires_grad_(False), target.backend)
 
     def guessers(self, requests: Sequence[Request], allowance: Allowance) -> list[list[tuple[str, Guesser]]]:
         floor = 0.0
@@ -89,43 +81,19 @@ class HeadDrafter(DraftGrower):
 
     def _guess(self, request: Request, known: _Known, path: TreePath) -> Chances:
         started, sampler = perf_counter(), request.sampler
-        outputs, copy = self._advance(request, known, path)
-        scores = self._scores(outputs, copy)
+        chances = self._advance(request, known, path)[1]
         if not sampler.greedy:
-            scores *= TEMPERATURE / max(sampler.sampling.temperature, TEMPERATURE)
-        chances = {
-            self._tokens[place] if place < len(self._tokens) else copy: chance
-            for place, chance in top_tokens(scores.softmax(1)[:, :OTHER], _WIDTH)[0]
-            if chance > 0
-        }
-        if not sampler.greedy:
-            chances = given_noise(chances, sampler, len(request.tokens) + len(path), self._backend.vocab_size)
+            chances = given_noise(chances, sampler, len(request.tokens) + len(path), self._vocab_size)
         seconds = perf_counter() - started
         usual = self._call_time or seconds
         self._call_time = usual + (min(seconds, 2 * usual) - usual) / 16
         return chances
 
-    def _advance(self, request: Request, known: _Known, path: TreePath) -> tuple[Tensor, int]:
+    def _advance(self, request: Request, known: _Known, path: TreePath) -> tuple[Any, Chances]:
         if path not in known:
-            if path:
-                state = self._advance(request, known, path[:-1])[0][:, :COPY]
-            else:
-                state = self._head.standard_states(self._roots[request][1].to(self._centre.device))
+            state = self._advance(request, known, path[:-1])[0] if path else self._roots[request][1]
             tail = (*request.tokens[-LONGEST:], *path)
             copy, kind = self._matches[request].after(tail)
-            vectors = self._head.standard_tokens(self._backend.token_vectors([tail[-1], copy]))
-            known[path] = self._cell(state, vectors[:1], vectors[1:], kind), copy
+            sharpness = TEMPERATURE / max(request.sampler.sampling.temperature, TEMPERATURE)
+            known[path] = self._step(state, bool(path), tail[-1], copy, kind, sharpness, _WIDTH)
         return known[path]
-
-    def _scores(self, outputs: Tensor, copy: int) -> Tensor:
-        """[1, vocabulary + 2], on the CPU: its tokens, then the copied one if that is none of them, then all others."""
-        state = outputs[:, :COPY]
-        scores = torch.cat([self._output(state) + self._offsets, outputs[:, COPY:]], 1).cpu()
-        row = scores.numpy()[0]
-        if (place := self._places.get(copy)) is not None:
-            row[place] += row[COPY]
-            row[COPY] = -math.inf
-        else:
-            matrix, offset = self._head.columns(self._backend.token_vectors([copy], output=True), self._centre)
-            row[COPY] += self._gain * float(matrix[0] @ state[0] + offset) + self._foreign_bias
-        return scores

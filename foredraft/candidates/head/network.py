@@ -8,16 +8,14 @@ and no prefill. In its place it is shown the token that a match in the text woul
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foredraft.candidates.head.matches import KINDS
-from foredraft.engine.backend import Linear, swiglu
+from foredraft.engine.backend import swiglu
 
 TEMPERATURE = 0.5
 """A head's scores foretell the target's distribution at this temperature."""
@@ -32,21 +30,6 @@ class Sizes:
     width: int
     """Of the gated layer."""
     vocabulary: int
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One step of a head. Its matrices are torch's in training, and a backend's own in drafting."""
-
-    mix: Linear
-    gated: Linear
-    down: Linear
-    kinds: Tensor
-
-    def __call__(self, states: Tensor, tokens: Tensor, copies: Tensor, kinds: Tensor | int) -> Tensor:
-        """[rows, hidden + 2], from three inputs of [rows, hidden], each in standard units."""
-        x = self.mix(torch.cat([states, tokens, copies], 1)) + self.kinds[kinds]
-        return x + self.down(self.gated(F.rms_norm(x, x.shape[1:])))
 
 
 class Head(nn.Module):
@@ -75,10 +58,10 @@ class Head(nn.Module):
         for name in ("state_mean", "state_scale", "token_mean", "token_scale"):
             self.register_buffer(name, torch.zeros(hidden))
 
-    def cell(self, linear: Callable[..., Linear] | None = None) -> Cell:
-        """`linear` is `Backend.linear`; without it, the cell can be trained."""
-        linear = linear or _trainable
-        return Cell(linear(self.mix), linear(self.gate_up, gated=True), linear(self.down), self.kinds)
+    def forward(self, states: Tensor, tokens: Tensor, copies: Tensor, kinds: Tensor | int) -> Tensor:
+        """One step: [rows, hidden + 2], from three inputs of [rows, hidden], each in standard units."""
+        x = F.linear(torch.cat([states, tokens, copies], 1), self.mix) + self.kinds[kinds]
+        return x + F.linear(swiglu(F.linear(F.rms_norm(x, x.shape[1:]), self.gate_up)), self.down)
 
     def standard_states(self, hidden: Tensor) -> Tensor:
         return (hidden - self.state_mean) / self.state_scale
@@ -93,8 +76,3 @@ class Head(nn.Module):
         """
         vectors = vectors - centre
         return vectors * self.state_scale, vectors @ self.state_mean
-
-
-def _trainable(weight: Tensor, *, gated: bool = False) -> Linear:
-    product = partial(F.linear, weight=weight)
-    return (lambda rows: swiglu(product(rows))) if gated else product

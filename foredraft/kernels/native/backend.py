@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft.engine.backend import Backend, Cache, Feed, Linear, Output
+from foredraft.engine.backend import Backend, Cache, Feed, Output
+from foredraft.engine.cell import CellStep, CellWeights
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
+from foredraft.kernels.native.cell import NativeCell
 from foredraft.kernels.native.library import (
     FORMATS,
     LOW_BIT,
@@ -142,8 +144,11 @@ class NativeBackend(Backend):
     def state_shape(self) -> tuple[int, int]:
         return self.shape.layers, self.shape.hidden
 
-    def linear(self, weight: Tensor, *, gated: bool = False) -> Linear:
+    def linear(self, weight: Tensor, *, gated: bool = False) -> NativeLinear:
         return NativeLinear(weight, gated, available_isas().index(self.isa), self.threads)
+
+    def fused_cell(self, weights: CellWeights) -> CellStep:
+        return NativeCell(weights, self, self._model)
 
     def open(self, source: Any = None) -> Cache:
         if source is not None:

@@ -33,6 +33,8 @@ _SIGNATURES = {
     "fd_token_vectors": "iipipi",
     "fd_create_linear": "iipiii",
     "fd_apply": "ipipi",
+    "fd_create_cell": "iiiipipidd",
+    "fd_step": "iiiiiidppippi",
     "fd_open": "i",
     "fd_close": "ii",
     "fd_fork": "iii",

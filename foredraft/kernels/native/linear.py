@@ -17,13 +17,13 @@ class NativeLinear:
     def __init__(self, weight: Tensor, gated: bool, isa: int, threads: int) -> None:
         weight = weight.detach().to("cpu", torch.float32).contiguous()
         self._library, self._outputs, part = library(), len(weight) // (1 + gated), as_parts([weight])
-        self._key = self._library.fd_create_linear(
+        self.key = self._library.fd_create_linear(
             isa, threads, part.buffer_info()[0], weight.shape[1], self._outputs, gated
         )
-        weakref.finalize(self, self._library.fd_free, self._key)
+        weakref.finalize(self, self._library.fd_free, self.key)
 
     def __call__(self, rows: Tensor) -> Tensor:
         rows = rows.contiguous()
         result = torch.empty((rows.shape[0], self._outputs), dtype=torch.float32, device="cpu")
-        self._library.fd_apply(self._key, *floats(rows), result.data_ptr(), result.numel())
+        self._library.fd_apply(self.key, *floats(rows), result.data_ptr(), result.numel())
         return result

@@ -94,12 +94,12 @@ class Distiller(nn.Module):
 
     def _unroll(self, batch: Batch, go_on: Callable[[Guesses], Tensor]) -> Iterator[Guesses]:
         """Every row from the target's state; then some of the rows after them from the head's own, and so on."""
-        head, cell = self.head, self.head.cell()
+        head = self.head
         tokens, copies = (head.standard_tokens(self._vectors(ids)) for ids in (batch.tokens, batch.copies))
         copy_matrix, copy_offsets = head.columns(self._vectors(batch.copies, output=True), self._centre)
         rows, states = torch.arange(len(tokens), device=self._device), head.standard_states(batch.hidden)
         for _ in range(DEPTH):
-            outputs = cell(states, tokens[rows], copies[rows], batch.kinds[rows]).float()
+            outputs = head(states, tokens[rows], copies[rows], batch.kinds[rows]).float()
             states, copy = outputs[:, :COPY], batch.copies[rows, None]
             copy_score = (states * copy_matrix[rows]).sum(1, keepdim=True) + copy_offsets[rows, None]
             scores = torch.cat([F.linear(states, self._matrix, self._offsets), copy_score], 1)

@@ -4,9 +4,8 @@
 #include <cstring>
 #include <string>
 
+#include "cell.h"
 #include "isas.h"
-#include "linear.h"
-#include "model.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -85,10 +84,10 @@ EXPORT int64_t fd_create(int64_t isa, int64_t threads, const int64_t* sizes, int
     });
 }
 
-// Frees a model or a lone matrix.
+// Frees a model, a lone matrix or a cell.
 EXPORT int64_t fd_free(int64_t id) {
     const std::lock_guard lock(registry_mutex);
-    return registry<Model>.erase(id) + registry<Linear>.erase(id);
+    return registry<Model>.erase(id) + registry<Linear>.erase(id) + registry<Cell>.erase(id);
 }
 
 EXPORT int64_t fd_create_linear(int64_t isa, int64_t threads, const Part* weight, int64_t inputs, int64_t outputs,
@@ -104,6 +103,25 @@ EXPORT int64_t fd_create_linear(int64_t isa, int64_t threads, const Part* weight
 
 EXPORT int64_t fd_apply(int64_t linear, const float* in, int64_t in_count, float* out, int64_t out_count) {
     return guarded([&] { enrolled<Linear>(linear)->apply(in, in_count, out, out_count); });
+}
+
+// The cell keeps its four matrices alive.
+EXPORT int64_t fd_create_cell(int64_t mix, int64_t gate_up, int64_t down, int64_t output, const int64_t* tokens,
+                              int64_t token_count, const float* vectors, int64_t count, double gain, double foreign_bias) {
+    return guarded([&] {
+        const auto linear = enrolled<Linear>;
+        return enrol(std::make_shared<Cell>(Cell::Matrices{linear(mix), linear(gate_up), linear(down), linear(output)},
+                                            list_of(tokens, token_count), list_of(vectors, count), gain, foreign_bias));
+    });
+}
+
+EXPORT int64_t fd_step(int64_t cell, int64_t model, int64_t own_state, int64_t token, int64_t copy, int64_t kind,
+                       double sharpness, const float* state, float* next, int64_t state_count, int64_t* best,
+                       float* chances, int64_t most) {
+    return with_model(model, [&](Model& m, CachePool&) {
+        return enrolled<Cell>(cell)->step(m, {own_state != 0, token, copy, kind, float(sharpness)}, state, next, state_count,
+                                          best, chances, bounded(most, 1, 1024, "it names from 1 to 1024 tokens"));
+    });
 }
 
 // The rows of the embedding, or of the output layer, for `tokens`.

@@ -11,6 +11,7 @@ class Linear {
     Linear(const Isa& isa, const Part& weight, int inputs, int outputs, bool gated, int threads);
     // Each buffer is a whole number of rows, with no padding.
     void apply(const float* in, int64_t in_count, float* out, int64_t out_count);
+    int outputs() const { return matrix.outputs; }
 
   private:
     const Isa& isa;
