@@ -93,7 +93,9 @@ def _value(text: str) -> Any:
 
 def _on_disk(text: str) -> bool:
     name = text.strip().partition("[")[0]
-    path = name.removeprefix("model:") if name.startswith("model:") else name.rpartition(":")[0]
+    kind, _, path = name.partition(":")
+    if kind not in ("model", "head"):
+        path = file if (file := name.rpartition(":")[0]).endswith(".py") else ""
     try:
         return bool(path) and Path(path).expanduser().exists()
     except (OSError, RuntimeError):

@@ -133,3 +133,12 @@ def test_an_entry_point_gives_a_name(plugin, monkeypatch):
 def test_a_parameter_goes_only_to_the_parts_that_take_it(plugin):
     assert with_parameter(f"lookup+{plugin}:Mine[depth=1]", "depth", "3") == f"lookup+{plugin}:Mine[depth=3]"
     assert with_parameter("lookup", "depth", "3") is None
+
+
+@pytest.mark.parametrize("kind", ["model", "head"])
+def test_a_plus_joins_drafters_unless_it_is_in_a_path(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in (kind, "a+b"):
+        (tmp_path / folder).mkdir()
+    assert [part.name for part in parse_spec(f"{kind}:a+b+self")] == [f"{kind}:a+b", "self"]
+    assert [part.name for part in parse_spec(f"{kind}:{kind}+self")] == [f"{kind}:{kind}", "self"]

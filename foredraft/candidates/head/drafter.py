@@ -24,7 +24,7 @@ from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
 
 _WIDTH = 5  # tokens named at a node
-_GAIN = 0.15  # the tokens that asking at a sure node adds to a step, over the tokens of a step
+_GAIN = 0.07  # the tokens that asking at a sure node adds to a step, over the tokens of a step
 _CHILD = 0.4  # a typical best child's chance
 
 # For the paths of one tree: the head's state after each, and what it expects there.
