@@ -30,6 +30,7 @@ int Cell::step(const Model& model, const Question& question, const float* state,
                int64_t* best, float* chances, int most) const {
     require(state && next && best && chances && state_count == hidden, "the state has the wrong size");
     require(0 <= question.kind && question.kind < kinds, "the kind of match is out of range");
+    require(0 <= question.sharpness && question.sharpness <= FLT_MAX, "the sharpness must be a number of 0 or more");
     const std::vector<float> outputs = advance(model, question, state), scores = score(model, question.copy, outputs);
     std::copy_n(outputs.begin(), hidden, next);
 
