@@ -98,6 +98,9 @@ class TraceBackend(Backend):
     def cache_bytes(self, cache: Cache) -> tuple[int, int]:
         return 0, 0
 
+    def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
+        raise self._no_weights()
+
     def state_shape(self) -> tuple[int, int]:
         raise self._no_weights()
 

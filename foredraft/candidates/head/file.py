@@ -15,7 +15,7 @@ from torch import Tensor
 from foredraft.candidates.head.network import Head, Sizes
 from foredraft.engine.backend import Backend, Feed
 from foredraft.engine.drafter import Target
-from foredraft.engine.errors import InputError
+from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.files.writing import atomic_write
 
 FORMAT, VERSION = "foredraft-head", 1
@@ -53,7 +53,10 @@ class Identity:
 
 def _probe(backend: Backend) -> Tensor:
     with backend.lock:
-        cache = backend.open()
+        try:
+            cache = backend.open()
+        except InputError as error:  # it wants a source
+            raise UnsupportedModelError("heads are for causal models, not encoder-decoder ones; use auto") from error
         try:
             tokens = [token % backend.vocab_size for token in _PROBE]
             tokens = [token for token in tokens if token not in backend.undraftable][: backend.context_limit]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from foredraft.candidates.head.drafter import HeadDrafter
@@ -26,13 +28,16 @@ def head_drafter(name: str | Path) -> CandidateGenerator:
 
 def shelf() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("FOREDRAFT_HEADS") or f"{cache}/foredraft/heads").expanduser()
+    # Path.expanduser would raise for a user with no home, as in a container.
+    return Path(os.path.expanduser(os.environ.get("FOREDRAFT_HEADS") or f"{cache}/foredraft/heads"))
 
 
 def shelve(folder: Path) -> None:
     """Leave a link to a head where `auto` will look."""
     folder = folder.resolve()
     link = shelf() / f"{folder.name[:100]}-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
+    if str(link).startswith("~"):
+        raise FileNotFoundError(errno.ENOENT, "there is no home folder")
     if folder.parent != shelf().resolve() and not link.is_symlink():
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(folder, target_is_directory=True)
@@ -41,22 +46,32 @@ def shelve(folder: Path) -> None:
 def shelved_head(target: Target) -> CandidateGenerator | None:
     """The newest head on the shelf that was trained for this model, bound to it."""
     identity = None
-    for weights in sorted(shelf().glob(f"*/{WEIGHTS}"), key=os.path.getmtime, reverse=True):
+    for folder in _shelved():
         try:
-            trained_for = Config.load(weights.parent).target
+            trained_for = Config.load(folder).target
             if trained_for.vocab_size != target.backend.vocab_size:
                 continue
             identity = identity or Identity.of(target)
             if trained_for.matches(identity):
-                drafter = HeadDrafter(weights.parent)
+                drafter = HeadDrafter(folder)
                 drafter.bind(target)
-                log.info("auto drafts with the head in %s", weights.parent.resolve())
+                log.info("auto drafts with the head in %s", folder.resolve())
                 return drafter
         except UnsupportedModelError:
             break
         except (InputError, OSError) as error:
             log.warning("auto passes over a head: %s", error)
     return None
+
+
+def _shelved() -> list[Path]:
+    """The folders on the shelf whose weights can be reached, the newest first."""
+    saved = {}
+    with suppress(OSError):
+        for folder in shelf().iterdir():
+            with suppress(OSError):
+                saved[folder] = (folder / WEIGHTS).stat().st_mtime
+    return sorted(saved, key=saved.__getitem__, reverse=True)
 
 
 def _folder(name: str) -> Path:
