@@ -1,25 +1,34 @@
 """`foredraft train`, and drafting with what it makes."""
 
+import gc
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 
 import foredraft
 from foredraft.api.engine import Options
+from foredraft.api.generators import BeamSearchSequenceGenerator
 from foredraft.candidates.head.file import Config, load_weights
+from foredraft.candidates.head.finding import shelve
 from foredraft.engine.request import Request
 from foredraft.lab.train.batches import Batch
-from foredraft.lab.train.corpus import Recorder
+from foredraft.lab.train.corpus import Recorder, Shard
 from foredraft.lab.train.distil import Distiller
+from tests import zoo
 from tests.cli.running import COMMAND, invoke
+from tests.gguf_files import write_gguf
+from tests.server.harness import NO_END, serving
 from tests.support import byte_tokenizer, tiny_llama
 
 # The text's size ends the writing and the count of passes ends the learning, so no clock decides anything.
@@ -174,6 +183,15 @@ def test_a_head_for_another_model_is_refused(capsys, head, tiny_folder, other_mo
     assert run.status == 2 and "has other weights" in run.last and log(head) == before
 
 
+def test_an_encoder_decoder_model_has_no_head(head, caplog):
+    model, prompt = zoo.build("t5"), torch.tensor([[5, 6, 7]])
+    shelve(head)
+    foredraft.generate(model, prompt, max_new_tokens=3)
+    assert "passes over" not in caplog.text
+    with pytest.raises(foredraft.InputError, match="heads are for causal models"):
+        foredraft.generate(model, prompt, max_new_tokens=3, draft=f"head:{head}")
+
+
 def edit_config(head, change):
     fields = json.loads((head / "config.json").read_text())
     change(fields)
@@ -220,6 +238,128 @@ def test_mistakes_end_in_one_line_and_overwrite_nothing(capsys, tiny_folder, tmp
         run = invoke(capsys, "train", "--model", tiny_folder, *arguments)
         assert run.status == 2 and message in run.last
     assert Path(tiny_folder, "config.json").read_bytes() == config
+
+
+def test_a_model_saved_where_training_once_began_is_not_overwritten(capsys, tiny_folder, tmp_path, head):
+    assert invoke(capsys, "train", "--model", tmp_path / "typo", "--out", tmp_path / "out").status == 2
+    for out in (tmp_path / "out", head):
+        config = Path(shutil.copy(Path(tiny_folder, "config.json"), out))
+        run = invoke(capsys, "train", "--model", tiny_folder, "--out", out, "--minutes", 1e-6)
+        assert run.status == 2 and "holds a model" in run.last
+        assert config.read_bytes() == Path(tiny_folder, "config.json").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["config.json", "head.safetensors"])
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("{")])
+def test_running_again_restores_a_finished_head(capsys, trained, head, tiny_folder, name, spoil):
+    spoil(head / name)
+    run = invoke(capsys, "train", "--model", tiny_folder, "--out", head, *SMALL, "--dtype", "int8")
+    assert run.status == 0 and (head / name).read_bytes() == (trained / name).read_bytes()
+
+
+def test_a_damaged_log_is_named(capsys, head, tiny_folder):
+    (head / "training/log.jsonl").write_text(json.dumps(log(head)[0] | {"target": {}}) + "\n")
+    run = invoke(capsys, "train", "--model", tiny_folder, "--out", head, *SMALL)
+    assert run.status == 2 and "log.jsonl is damaged" in run.last
+
+
+def test_the_model_writes_the_answer_that_ends_a_conversation(capsys, tiny_folder, tmp_path):
+    roles = ["user", "assistant", "user", "assistant"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcd", strict=True)]
+    (tmp_path / "tuning.jsonl").write_text(json.dumps({"messages": messages}))
+    flags = ["--out", tmp_path / "out", "--input", tmp_path / "tuning.jsonl", "--minutes", 1e-6]
+    assert invoke(capsys, "train", "--model", tiny_folder, *flags).status == 0
+    answer = Shard.load(tmp_path / "out/training/held-out.safetensors").answers()[0]
+    prompt = byte_tokenizer().decode(answer.tokens[: -len(answer.hidden)])
+    assert prompt == "<s>user\na</s><s>assistant\nb</s><s>user\nc</s><s>assistant\n"
+
+
+def test_a_model_that_only_the_native_backend_runs_stays_off_the_gpu(capsys, tiny_folder, tmp_path, monkeypatch):
+    class OnGpu(Accelerator):
+        def __init__(self, cpu, **options):
+            assert cpu, "it would take the GPU"
+            super().__init__(**options)
+
+    monkeypatch.setattr("foredraft.lab.train.run.Accelerator", OnGpu)
+    write_gguf(tmp_path / "tiny.gguf", tiny_llama(hidden_size=64, intermediate_size=96), "Q8_0")
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    cases = [tmp_path / "tiny.gguf"], [tiny_folder, "--dtype", "int4"], [tiny_folder, "--backend", "native"]
+    for number, flags in enumerate(cases):
+        small = "--out", tmp_path / str(number), "--input", tmp_path / "prompts.txt", "--minutes", 1e-6
+        assert invoke(capsys, "train", "--model", *flags, *small).status == 0
+    assert "head" in names(foredraft.load(tmp_path / "tiny.gguf"))
+
+
+def test_auto_passes_over_whatever_else_is_on_the_shelf(head, tiny_folder, shelf):
+    (shelf / "emptied").mkdir(parents=True)
+    (shelf / "emptied/head.safetensors").symlink_to("gone")
+    (shelf / "dangling").symlink_to("gone")
+    (shelf / "loop").symlink_to("loop")
+    (shelf / "notes.txt").touch()
+    shelve(head)
+    assert "head" in names(foredraft.load(tiny_folder))
+
+
+def test_a_user_with_no_home_has_no_shelf(head, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FOREDRAFT_HEADS", "~nobody-by-this-name/heads")
+    assert names(foredraft.load(tiny_folder)) == ["suffix", "recycle"]
+    with pytest.raises(OSError, match="no home"):
+        shelve(head)
+    assert os.listdir() == ["head"]
+
+
+def test_replay_says_that_it_cannot_run_a_head(capsys, head, lab):
+    lab.bench("--draft", "none", "--limit", "1")
+    shelve(head)
+    assert "weights" in " ".join(lab.replay("--draft", "auto")["sides"][1]["rough"])
+    run = invoke(capsys, "replay", lab.out, "--draft", f"head:{head}")
+    assert run.status == 2 and "score it with foredraft bench" in run.last
+
+
+def test_a_head_drafts_in_the_server_and_after_a_prefix_hit(trained, tiny_folder):
+    asked, said = {"prompt": "abc " * 20, "max_tokens": 40, "temperature": 0, "logit_bias": NO_END}, []
+    for draft in ("none", f"head:{trained}"):
+        engine = foredraft.load(tiny_folder, draft=draft, budget=6)
+        with serving(engine) as server:
+            said += [server.tokens(**asked), server.tokens(**asked)]
+    assert said == [said[0]] * 4
+    assert engine.generate("abc " * 20, raw=True, max_new_tokens=40, end_tokens=[]).counters.accepted
+
+
+@pytest.mark.parametrize("backend", ["native", "static", "transformers"])
+def test_the_drop_in_follows_updates_and_frees_the_model(trained, backend):
+    model, prompts = learnable_model(), torch.tensor([[1, 40, 41, 42], [1, 7, 8, 9]])
+    ours = {"draft": f"head:{trained}", "backend": backend, "budget": 4}
+    for options in ({"do_sample": False}, {"do_sample": True, "temperature": 0.5}, {"do_sample": False}):
+        torch.manual_seed(0)
+        wanted = model.generate(prompts, max_new_tokens=20, **options)
+        torch.manual_seed(0)
+        assert torch.equal(foredraft.generate(model, prompts, max_new_tokens=20, **options, **ours), wanted)
+        model.lm_head.weight.data *= 1.01
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_head_drafts_for_a_model_of_any_dtype_and_under_autocast(trained, dtype):
+    prompt, options = torch.tensor([[1, 40, 41, 42]]), {"min_new_tokens": 12, "max_new_tokens": 12, "budget": 4}
+    output = foredraft.generate(learnable_model().to(dtype), prompt, draft=f"head:{trained}", **options)
+    with torch.autocast("cpu"), torch.inference_mode():
+        mixed = foredraft.generate(learnable_model(), prompt, draft=f"head:{trained}", **options)
+    assert output.shape == mixed.shape == (1, 16)
+
+
+def test_a_shelved_head_leaves_beams_as_they_were(head):
+    def beams():
+        output = BeamSearchSequenceGenerator(learnable_model(), beam_size=3, max_gen_len=10)(prompt, None)
+        return [each.seq.tolist() for each in output.hypotheses[0]]
+
+    prompt = torch.tensor([[1, 40, 41, 42]])
+    before = beams()
+    shelve(head)
+    assert beams() == before
 
 
 def test_the_documented_commands_run_however_short_the_time(capsys, tiny_folder, tmp_path, monkeypatch):

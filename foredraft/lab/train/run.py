@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def train(
 
     `options` are those of `load`, and `device` may be "auto". Of several processes, all but the first return None.
     """
-    chosen = None if options["device"] == "auto" else find_device(options["device"])
+    chosen = _device(options)
     accelerator = Accelerator(cpu=chosen == torch.device("cpu"), device_placement=False, mixed_precision="no")
     device, first = chosen or find_device(accelerator.device), accelerator.is_main_process
     if options.get("threads"):
@@ -48,7 +49,7 @@ def train(
         engine = load(**options, progress=progress)
         target = _checked(engine, prompts)
         with accelerator.main_process_first():
-            shop.begin(target)
+            target = shop.begin(target)
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
         with tqdm(total=seconds, bar_format=shape, leave=False, disable=not progress) as bar:
             write_text(
@@ -71,6 +72,14 @@ def train(
             )
     accelerator.end_training()
     return acceptance if first else None
+
+
+def _device(options: dict[str, Any]) -> torch.device | None:
+    """None leaves it to accelerate, which takes a GPU if there is one."""
+    if options["device"] != "auto":
+        return find_device(options["device"])
+    low_bit, gguf = options.get("dtype", "").startswith("int"), os.path.isfile(os.path.expanduser(options["model"]))
+    return torch.device("cpu") if low_bit or gguf or options.get("backend") == "native" else None
 
 
 def _checked(engine: Engine, prompts: Sequence[Prompt]) -> Identity:

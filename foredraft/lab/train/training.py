@@ -39,7 +39,7 @@ def train_head(
     At each checkpoint, `report` is given the seconds so far and that acceptance.
     """
     shards = shop.shards()
-    state = shop.load() or Checkpoint(new_head(map(Shard.load, shards), backend), {})
+    state = shop.load(target) or Checkpoint(new_head(map(Shard.load, shards), backend), {})
     most_rows = _MOST_PASSES * sum(len(Shard.load(path).hidden) for path in shards) / accelerator.num_processes
     held_out = list(batches(Shard.load(shop.held_out).answers()))
     rng = random.Random(state.steps * accelerator.num_processes + accelerator.process_index)
@@ -65,7 +65,10 @@ def train_head(
 
     bar.set_description("training")
     done, text, written = progress(), shuffled(shards, rng), bar.n
-    acceptance = check() if done < 1 else distiller.acceptance(held_out)
+    if done >= 1:
+        shop.save(state, target)  # the head's files may be lost, and `auto` takes the head saved last
+        return distiller.acceptance(held_out)
+    acceptance = check()
     checked, saved, clock = done, state.seconds, monotonic()
     while done < 1:
         batch = next(text)

@@ -13,8 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from foredraft.candidates.head import file as head_file
 from foredraft.candidates.head.file import CONFIG, WEIGHTS, Config, Identity, head_from, require_target, save_weights
-from foredraft.candidates.head.network import Head
+from foredraft.candidates.head.network import Head, Sizes
 from foredraft.engine.errors import InputError
 from foredraft.files.writing import Journal, atomic_write
 
@@ -48,7 +49,7 @@ class Workshop:
             return
         if self.out.is_file():
             raise InputError(f"{self.out} is a file; give a folder for the head")
-        if not self._log.path.exists() and any((self.out / name).exists() for name in (CONFIG, WEIGHTS)):
+        if self._holds_other_work():
             raise InputError(
                 f"{self.out} holds a model or a head, and no training to go on with; choose another folder"
             )
@@ -57,17 +58,30 @@ class Workshop:
                 leftover.unlink()
             yield
 
-    def begin(self, target: Identity) -> None:
-        """Note the model, or refuse it if the folder is another's."""
+    def _holds_other_work(self) -> bool:
+        """A log alone doesn't tell: a run that failed at once leaves an empty one, and a model may be saved later."""
+        if next(self._log.rows(), None) is None:
+            return any((self.out / name).exists() for name in (CONFIG, WEIGHTS))
+        try:
+            return head_file.read_config(self.out).get("format") != head_file.FORMAT
+        except InputError:  # missing or cut short, and the next save mends it
+            return False
+
+    def begin(self, target: Identity) -> Identity:
+        """The model as the first run met it. Refuses `target` if that was another."""
         first = next(self._log.rows(), None)
         if first is None:
             self.note(format=FORMAT, version=VERSION, target=asdict(target))
-        elif first.get("format") != FORMAT:
+            return target
+        if first.get("format") != FORMAT:
             raise InputError(f"{self._log.path} is not a training log; choose another folder")
-        elif first.get("version") != VERSION:
+        if first.get("version") != VERSION:
             raise InputError(f"{self.folder} has format version {first.get('version')!r}; upgrade Foredraft to read it")
-        else:
-            require_target(Identity(**first["target"]), target, self.out)
+        try:
+            require_target(noted := Identity(**first["target"]), target, self.out)
+        except (KeyError, TypeError):
+            raise InputError(f"{self._log.path} is damaged; restore it, or choose another folder") from None
+        return noted
 
     def note(self, **fields: Any) -> None:
         if self.keeps:
@@ -96,7 +110,8 @@ class Workshop:
             about = {"format": FORMAT, "version": str(VERSION), "clock": clock}
             temporary.write_bytes(save({name: tensor.cpu() for name, tensor in tensors.items()}, about))
 
-    def load(self) -> Checkpoint | None:
+    def load(self, target: Identity) -> Checkpoint | None:
+        """It needs none of the head's own files, so that a run can make them again."""
         if not self._checkpoint.exists():
             return None
         groups: dict[str, dict[str, torch.Tensor]] = {}
@@ -106,9 +121,9 @@ class Workshop:
                     group, _, name = key.partition(".")
                     groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
                 clock = json.loads((file.metadata() or {})["clock"])
-            head = head_from(groups.pop("head"), Config.load(self.out))
+            weights = groups.pop("head")
+            sizes = Sizes(len(weights["state_mean"]), len(weights["gate_up"]) // 2, len(weights["vocabulary"]))
+            head = head_from(weights, Config(target, sizes))
             return Checkpoint(head, {int(index): state for index, state in groups.items()}, *clock)
-        except InputError:
-            raise
         except (SafetensorError, KeyError, RuntimeError, ValueError):
             raise InputError(f"{self._checkpoint} is damaged; delete it to train again from the same text") from None
