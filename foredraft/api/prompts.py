@@ -59,6 +59,7 @@ def _chat_text(messages: Sequence[Any], tokenizer: Any) -> str:
     for place, message in enumerate(messages, 1):
         if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise InputError(f'message {place} must have a "role" and a "content", both text')
+        _check_unicode(message["content"])  # here, so that the error counts characters as the user would
     if not tokenizer.chat_template:
         raise InputError("this model has no chat template, so it can't take messages; give plain text")
     try:

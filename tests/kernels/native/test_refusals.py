@@ -82,7 +82,7 @@ def test_random_words_are_run_or_refused(backend):
         listed = library.words(plan[: rng.choice([len(plan), rng.randrange(len(plan))])])
         try:
             outcomes.add(
-                library.library().fd_forward(backend._model, *listed.buffer_info(), logits.data_ptr(), 259, 0, 0)
+                library.library().fd_forward(backend._model, *listed.buffer_info(), logits.data_ptr(), 259, *[0] * 6)
             )
         except InputError:
             outcomes.add("refused")
