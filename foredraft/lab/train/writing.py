@@ -38,9 +38,10 @@ def write_text(
     recorder, spent = engine.drafter, shop.total("seconds_writing")
     assert isinstance(recorder, Recorder)
     shard_bytes, shard_seconds = min(_SHARD_BYTES, most_bytes / 8 / writers), min(_SHARD_SECONDS, seconds / 4)
+    room = (most_bytes - shop.text_bytes()) / writers  # its own, or a quick writer would take a slow one's
 
     def done() -> bool:
-        full = shop.text_bytes() + 1.5 * writers * shard_bytes > most_bytes
+        full = room < 1.5 * shard_bytes
         return (spent >= seconds or full) and bool(shop.shards()) and (shop.held_out.exists() or not shop.keeps)
 
     bar.set_description("writing")
@@ -62,7 +63,9 @@ def write_text(
                     raise InputError("the model ends its answers at once, so there is no text; give other prompts")
             elif recorder.bytes >= share * shard_bytes or elapsed >= min(shard_seconds, seconds - spent):
                 shard = recorder.take(share * shard_bytes)
-                shard.save(shop.held_out if holding_out else shop.folder / f"text-{number:06}-{writer}.safetensors")
+                path = shop.held_out if holding_out else shop.folder / f"text-{number:06}-{writer}.safetensors"
+                shard.save(path)
+                room -= path.stat().st_size
                 shop.note(seconds_writing=round(elapsed, 3), answers=answers, tokens=len(shard.hidden))
                 spent, number, began, answers = spent + round(elapsed, 3), number + 1, monotonic(), 0
                 if done():
