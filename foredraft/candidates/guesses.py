@@ -32,14 +32,19 @@ class NodeDrafter(CandidateGenerator, ABC):
     """A cheap drafter that can go on from any node, and so from another drafter's."""
 
     @abstractmethod
-    def guesser(self, request: Request) -> Guesser: ...
+    def guesser(self, request: Request, allowance: Allowance) -> Guesser: ...
 
     def propose(self, requests: Sequence[Request], allowance: Allowance) -> list[Tree]:
-        return [self._tree(self.guesser(request), allowance) for request in requests]
+        return [self._tree(self.guesser(request, allowance), allowance) for request in requests]
 
     def _tree(self, guesser: Guesser, allowance: Allowance) -> Tree:
         name = self.name
         return grow(lambda path, _: [(p, token, name) for token, p in guesser(path).items()], allowance)[0]
+
+
+def is_wide(allowance: Allowance) -> bool:
+    """Whether a large fixed budget asks for a wide tree, in which even long shots have a place."""
+    return allowance.cost is None and allowance.nodes > 8
 
 
 def grow(guesses: Callable[[Path, float], Sequence[Guess]], allowance: Allowance) -> tuple[Tree, list[Path]]:

@@ -76,7 +76,7 @@ class MergedDrafter(DraftGrower):
             if isinstance(member, DraftGrower):
                 found = member.guessers(requests, allowance)
             elif isinstance(member, NodeDrafter):
-                found = [[(member.name, member.guesser(request))] for request in requests]
+                found = [[(member.name, member.guesser(request, allowance))] for request in requests]
             else:
                 trees = checked_proposal(member, requests, allowance, self._vocab_size)
                 found = [[(member.name, tree_guesser(tree))] for tree in trees]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from foredraft.candidates.draft import Draft
-from foredraft.candidates.guesses import Path, softmax, top_tokens
+from foredraft.candidates.guesses import Path, is_wide, softmax, top_tokens
 from foredraft.candidates.merged import DraftGrower
 from foredraft.engine.backend import Cache, Drafting, Feed, Output
 from foredraft.engine.budget import Allowance
@@ -143,7 +143,7 @@ class NeuralDrafter(DraftGrower, ABC):
         """The likeliest paths that the model hasn't seen, each after its parent, and their chances."""
         tree, paths = draft.grow(allowance)
         rows, floor = _ROWS, self.min_confidence
-        if allowance.cost is None and allowance.nodes > 8:  # a large fixed budget asks for a wide tree
+        if is_wide(allowance):
             rows, floor = allowance.nodes // 3, floor * 8 / allowance.nodes
         depth = min(self.max_tokens, allowance.nodes, draft.request.remaining - 1, fed.depth)
         picks: dict[Path, float] = {}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from foredraft.candidates.guesses import Guesser, NodeDrafter, given_noise, softmax, top_tokens
+from foredraft.candidates.guesses import Guesser, NodeDrafter, given_noise, is_wide, softmax, top_tokens
 from foredraft.candidates.table import SuccessorTable, blend
 from foredraft.candidates.table_file import load_table, save_table
+from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import require, require_count
@@ -50,7 +51,7 @@ class RecycleDrafter(NodeDrafter):
         """Write what finished requests have taught it, with any table that it started from."""
         save_table(Path(path), self._shared, self._target)
 
-    def guesser(self, request: Request) -> Guesser:
+    def guesser(self, request: Request, allowance: Allowance) -> Guesser:
         tables = (self._own.get(request), self._shared)
         levels = [
             (table, length, doubt)
@@ -59,10 +60,11 @@ class RecycleDrafter(NodeDrafter):
             if table and table.entries
         ]
         tail, sampler = tuple(request.tokens[-self._context :]), request.sampler
+        rest = self._shared.commonest() if is_wide(allowance) else {}
         if sampler.greedy:
-            return lambda path: blend(tail + path, levels)
+            return lambda path: blend(tail + path, levels, rest)
         size, position = self._vocab_size, len(request.tokens)
-        return lambda path: given_noise(blend(tail + path, levels), sampler, position + len(path), size)
+        return lambda path: given_noise(blend(tail + path, levels, rest), sampler, position + len(path), size)
 
     def observe(self, verified: Sequence[Verified]) -> None:
         for entry in verified:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from foredraft.candidates.guesses import Guesser, NodeDrafter
 from foredraft.candidates.table import SuccessorTable, blend
+from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
@@ -58,7 +59,7 @@ class SuffixDrafter(NodeDrafter):
         self._corpus = SuccessorTable(self.max_entries)
         _index(self._corpus, [token for token in tokens if token < self._vocab_size])
 
-    def guesser(self, request: Request) -> Guesser:
+    def guesser(self, request: Request, allowance: Allowance) -> Guesser:
         own = self._own.get(request)
         if own is None:
             own = self._own[request] = _Own(SuccessorTable(self.max_entries))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from operator import itemgetter
@@ -16,6 +17,7 @@ WIDTH = 12
 """The most successors kept for a context."""
 
 _UNSURE = 0.03  # the share of doubt below which shorter contexts aren't asked
+_COMMONEST = 24
 
 
 class SuccessorTable:
@@ -24,6 +26,8 @@ class SuccessorTable:
     def __init__(self, max_entries: int) -> None:
         self.max_entries = max_entries
         self.entries: dict[Path, Entry] = {}
+        self._commonest: Chances = {}
+        self._counted = 0  # the contexts that it had then
 
     def learn(self, context: Path, lengths: Iterable[int], entry: Entry) -> None:
         """Note `entry` after each end of `context` that has one of these `lengths`."""
@@ -37,6 +41,20 @@ class SuccessorTable:
         entries[context] = entry if old is None else _joined(old, entry)
         if len(entries) > self.max_entries:
             self.entries = dict(islice(entries.items(), len(entries) // 4, None))
+
+    def commonest(self) -> Chances:
+        """The tokens that follow the most other tokens: the best guess where no context is known, as in
+        Kneser-Ney smoothing. They are counted anew when the table has grown by a quarter."""
+        if len(self.entries) > 1.25 * self._counted:
+            totals: Chances = defaultdict(float)
+            for context, (count, tokens, weights) in self.entries.items():
+                if len(context) == 1:
+                    for token, weight in zip(tokens, weights, strict=True):
+                        totals[token] += weight / count
+            best, total = sorted(totals.items(), key=itemgetter(1), reverse=True)[:_COMMONEST], sum(totals.values())
+            self._commonest = {token: weight / total for token, weight in best if weight}
+            self._counted = len(self.entries)
+        return self._commonest
 
     def absorb(self, other: SuccessorTable) -> None:
         for context, entry in other.entries.items():
@@ -52,10 +70,11 @@ def _joined(old: Entry, new: Entry) -> Entry:
     return old[0] + new[0], tuple(weights), tuple(weights.values())
 
 
-def blend(context: Path, levels: Sequence[tuple[SuccessorTable, int, float]]) -> Chances:
+def blend(context: Path, levels: Sequence[tuple[SuccessorTable, int, float]], rest: Chances | None = None) -> Chances:
     """Chances of the next token, from `levels` of (table, context length, doubt), the surest first.
 
     A context seen n times gets n / (n + doubt) of the trust that the levels before it left over.
+    `rest` gets what they all leave.
     """
     chances: Chances = {}
     left, last = 1.0, None
@@ -69,4 +88,7 @@ def blend(context: Path, levels: Sequence[tuple[SuccessorTable, int, float]]) ->
             chances[token] = chances.get(token, 0.0) + share * weight
         if (left := share * doubt) < _UNSURE:
             break
+    if rest:
+        for token, chance in rest.items():
+            chances[token] = chances.get(token, 0.0) + left * chance
     return chances

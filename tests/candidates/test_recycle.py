@@ -78,3 +78,9 @@ def test_a_warmed_table_raises_acceptance_and_can_be_added_to(tiny_folder, tmp_p
     )
     assert sizes[0] < sizes[1]
     assert warm.tokens == cold.tokens and warm.counters.accepted > cold.counters.accepted
+
+
+def test_only_a_wide_tree_guesses_common_tokens_after_an_unknown_one(target):
+    drafter, successor = taught(target)
+    narrow, wide = (drafter.propose([Request([200], 9)], Allowance(nodes))[0] for nodes in (8, 64))
+    assert not narrow and successor in [t for t, parent in zip(wide.tokens, wide.parents, strict=True) if parent == -1]
