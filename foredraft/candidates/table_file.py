@@ -56,7 +56,7 @@ def load_table(path: Path, target: Target, max_entries: int) -> SuccessorTable:
     sizes = rows[:, :2].sum(0).tolist()
     if sizes != [len(contexts), len(tokens)] or len(weights) != len(tokens):
         raise InputError(damaged)
-    if (rows < 0).any() or (tokens < 0).any() or not (weights.isfinite() & (weights >= 0)).all():
+    if (rows < torch.tensor([0, 0, 1])).any() or (tokens < 0).any() or not (weights.isfinite() & (weights >= 0)).all():
         raise InputError(damaged)
     ours, theirs = _vocabulary(target), about.get("vocabulary")
     if (ours and theirs and ours != theirs) or (tokens >= target.backend.vocab_size).any():

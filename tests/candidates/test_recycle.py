@@ -61,8 +61,10 @@ def test_bad_table_files_are_refused_by_cause(target, tmp_path):
     save_file(
         tensors | {"tokens": tensors["tokens"][1:].clone()}, tmp_path / "short", {"format": FORMAT, "version": "1"}
     )
+    tensors["entries"].view(-1, 3)[0, 2] = 0
+    save_file(tensors, tmp_path / "unseen", {"format": FORMAT, "version": "1"})
     causes = {"absent": "no table file", "newer": "version 2", "other": "another vocabulary"}
-    for name in ["cut", "text", "foreign", "short", *causes]:
+    for name in ["cut", "text", "foreign", "short", "unseen", *causes]:
         with pytest.raises(InputError, match=causes.get(name, "truncated or not a drafter table")):
             RecycleDrafter(tmp_path / name).bind(target)
 
