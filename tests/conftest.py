@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import byte_tokenizer, tiny_llama
+from tests.support import saved, tiny_llama
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,7 +14,4 @@ def _no_shelved_heads(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A tiny random Llama and its tokenizer, saved as a user's model would be."""
-    folder = tmp_path_factory.mktemp("tiny-llama")
-    tiny_llama().save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return str(folder)
+    return str(saved(tiny_llama(), tmp_path_factory.mktemp("tiny-llama")))

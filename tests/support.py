@@ -50,6 +50,13 @@ def byte_tokenizer():
     )
 
 
+def saved(model, folder):
+    """The folder, with the model and `byte_tokenizer` saved in it as a user's would be."""
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def random_tree(rng, nodes, vocab_size):
     parents = [rng.randrange(-1, node) for node in range(nodes)]
     return Tree([rng.randrange(vocab_size) for _ in parents], parents, [0.5] * nodes)

@@ -29,7 +29,7 @@ from tests import zoo
 from tests.cli.running import COMMAND, invoke
 from tests.gguf_files import write_gguf
 from tests.server.harness import NO_END, serving
-from tests.support import byte_tokenizer, tiny_llama
+from tests.support import byte_tokenizer, saved, tiny_llama
 
 # The text's size ends the writing and the count of passes ends the learning, so no clock decides anything.
 SMALL = ("--minutes", "1000", "--max-text-mb", "0.5", "--threads", "1")
@@ -54,10 +54,7 @@ def learnable_model():
 
 @pytest.fixture(scope="module")
 def tiny_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("learnable")
-    learnable_model().save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return str(folder)
+    return str(saved(learnable_model(), tmp_path_factory.mktemp("learnable")))
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +75,7 @@ def head(trained, tmp_path):
 @pytest.fixture(scope="module")
 def other_model(tmp_path_factory):
     """A fine-tune, as it were: the same sizes, tokenizer, embedding and output layer."""
-    folder = tmp_path_factory.mktemp("other")
-    tiny_llama().save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
+    return saved(tiny_llama(), tmp_path_factory.mktemp("other"))
 
 
 def log(out):
