@@ -44,12 +44,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa_if_known(avxvnni immintrin.h __m256i "_mm256_dpbusd_avx_epi32(v, v, v)" ${avx2} -mavxvnni)
   add_isa(avx512 ${avx512})
   add_isa(avx512vnni ${avx512} -mavx512vnni)
+  add_isa_if_known(avx512bf16 immintrin.h __m512 "_mm512_dpbf16_ps(v, (__m512bh)v, (__m512bh)v)" ${avx512} -mavx512vnni -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     set(neon -fno-schedule-insns)  # or GCC loads all of a tile's inputs at once, and its sums go to the stack
   endif()
   add_isa_if_known(neon arm_neon.h int16x8_t "vpaddq_s16(v, v)" ${neon})  # a 64-bit kernel may have a 32-bit compiler
   add_isa_if_known(neondot arm_neon.h int32x4_t "vdotq_s32(v, int8x16_t(v), int8x16_t(v))" ${neon} -march=armv8.2-a+dotprod)
+  add_isa_if_known(neonbf16 arm_neon.h float32x4_t "vbfdotq_f32(v, vreinterpretq_bf16_f32(v), vreinterpretq_bf16_f32(v))"
+                   ${neon} -march=armv8.2-a+dotprod+bf16)
 endif()
 
 find_package(OpenMP COMPONENTS CXX)

@@ -58,9 +58,7 @@ def load_backend(
         try:
             if place.type != "cpu":
                 raise UnsupportedModelError(f"the device is {place}")
-            return checkpoint.native_backend(
-                dtype=dtype if low_bit else "auto", threads=threads, progress=progress
-            ), None
+            return checkpoint.native_backend(dtype=dtype, threads=threads, progress=progress), None
         except UnsupportedModelError as error:
             reason = _passed_over("native", checkpoint.name, error, insist=backend == "native" or low_bit)
             backend = "transformers"

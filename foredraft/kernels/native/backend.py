@@ -50,13 +50,14 @@ class NativeBackend(Backend):
         self.shape, self.isa = shape, chosen_isa()
         self.threads = default_threads() if threads is None else threads
         self.vocab_size, self.context_limit = shape.vocab_size, shape.context_limit
-        self.dtype = "auto"  # or "int8" or "int4", if most of its matrices are
+        self.dtype = "auto"  # or "bfloat16", "int8" or "int4", if most of its matrices are
         self._library = library()
         self._model = self._create() if copy is None else copy
         self._family = object()  # shared with low-bit copies, as the caches are
         self._fingerprint: object = None
         self._free = weakref.finalize(self, self._library.fd_free, self._model)
         self._page_bytes = self._library.fd_page_bytes(self._model)
+        self._number_bytes = 4  # of the cache
 
     def _create(self) -> int:
         s = self.shape
@@ -87,6 +88,9 @@ class NativeBackend(Backend):
         """Pack the tensors one at a time, rounding those that are wider than a `dtype` of int8 or int4."""
         backend = cls(shape, threads)
         backend.dtype = pack(backend._model, shape, tensors, dtype, progress=progress)
+        if backend.dtype in LOW_BIT:  # beside the rounding of their weights, that of 16-bit keys and values is lost
+            backend._library.fd_use_halves(backend._model)
+            backend._page_bytes, backend._number_bytes = backend._library.fd_page_bytes(backend._model), 2
         return backend
 
     @classmethod
@@ -134,6 +138,7 @@ class NativeBackend(Backend):
         )
         copy = NativeBackend(self.shape, self.threads, copy=model)
         copy.isa, copy.dtype, copy.vocab_size, copy._family = self.isa, dtype, vocab_size, self._family
+        copy._number_bytes = self._number_bytes
         return copy
 
     def token_vectors(self, tokens: Sequence[int], *, output: bool = False) -> Tensor:
@@ -202,7 +207,7 @@ class NativeBackend(Backend):
     def cache_bytes(self, cache: Cache) -> tuple[int, int]:
         s = self.shape
         pages = -(-cache.length // PAGE)
-        return 8 * s.layers * s.kv_heads * s.head_dim * cache.length, pages * self._page_bytes
+        return 2 * self._number_bytes * s.layers * s.kv_heads * s.head_dim * cache.length, pages * self._page_bytes
 
     def read_cache(self, cache: Cache) -> tuple[Tensor, Tensor]:
         """Keys and values [layers, kv_heads, length, head_dim], as transformers stores them."""

@@ -20,6 +20,8 @@ from foredraft.kernels.native import __path__ as package_path
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, "int8": 3, "int4": 4}
 LOW_BIT = ("int8", "int4")
+ROUNDED = {3: "int8", 4: "int4", 5: "bfloat16"}
+"""The formats that round a product's inputs, with the dtypes that ask for them."""
 PAGE = 32
 
 _TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
@@ -41,6 +43,7 @@ _SIGNATURES = {
     "fd_crop": "iii",
     "fd_keep": "iipi",
     "fd_transfer": "iippii",
+    "fd_use_halves": "i",
     "fd_page_bytes": "i",
     "fd_pages_in_use": "i",
     "fd_weight_bytes": "i",

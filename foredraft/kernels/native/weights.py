@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
-from foredraft.kernels.native.library import FORMATS, LOW_BIT, library, words
+from foredraft.kernels.native.library import FORMATS, ROUNDED, library, words
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -90,9 +90,11 @@ def _open(path: Path) -> safe_open:
 
 def pack(model: int, shape: LlamaShape, tensors: Tensors, dtype: str = "auto", *, progress: bool = False) -> str:
     """Fill the library's `model`. With "int8" or "int4", a matrix that is wider is rounded as it comes.
+    With "bfloat16", one that is in bf16 uses the CPU's bf16 dot products, if it has them.
 
-    Returns the dtype that most of the layers' matrices have, "auto" for floats.
+    Returns the dtype that most of the layers' matrices have, "auto" for fp32 arithmetic.
     """
+    asked = {"int8": "int8", "int4": "int4", "bfloat16": torch.bfloat16}.get(dtype, torch.float32)
 
     def matrix(layer: int, role: str, modules: Sequence[str], *, biased: bool = False) -> int:
         parts = [tensors[f"{module}.weight"] for module in modules]
@@ -103,12 +105,12 @@ def pack(model: int, shape: LlamaShape, tensors: Tensors, dtype: str = "auto", *
         listed = as_parts(parts)
         inputs = {"output": shape.heads * shape.head_dim, "down": shape.intermediate}.get(role, shape.hidden)
         # An error in these two goes straight into the logits, so they keep 8 bits.
-        widest = "int8" if dtype == "int4" and role in ("embedding", "head") else dtype
+        widest = "int8" if asked == "int4" and role in ("embedding", "head") else asked
         try:
             if any(part.shape[1:] != (inputs,) for part in parts):
                 raise InputError("its size doesn't match the config")
             weights = listed.buffer_info()[0], len(parts), *floats(bias)
-            return library().fd_set_matrix(model, layer, _ROLES.index(role), *weights, FORMATS.get(widest, 0))
+            return library().fd_set_matrix(model, layer, _ROLES.index(role), *weights, FORMATS[widest])
         except InputError as error:
             raise InputError(f"cannot load {modules[0]}, of shape {list(parts[0].shape)}: {error}") from None
 
@@ -132,7 +134,7 @@ def pack(model: int, shape: LlamaShape, tensors: Tensors, dtype: str = "auto", *
             formats[matrix(layer, role, modules, biased=shape.has_bias(role))] += 1
         for which, norm in enumerate(_LAYER_NORMS[: 4 if shape.qk_norm else 2]):
             vector(layer, which, f"model.layers.{layer}.{norm}.weight")
-    return {FORMATS[name]: name for name in LOW_BIT}.get(formats.most_common(1)[0][0], "auto")
+    return ROUNDED.get(formats.most_common(1)[0][0], "auto")
 
 
 def as_parts(tensors: Iterable[Tensor | Blocks]) -> array[int]:

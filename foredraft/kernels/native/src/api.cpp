@@ -191,6 +191,10 @@ EXPORT int64_t fd_transfer(int64_t model, int64_t id, float* keys, float* values
     });
 }
 
+EXPORT int64_t fd_use_halves(int64_t model) {
+    return with_model(model, [&](Model&, CachePool& pool) { pool.use_halves(); });
+}
+
 EXPORT int64_t fd_page_bytes(int64_t model) {
     return with_model(model, [&](Model&, CachePool& pool) { return pool.page_bytes(); });
 }

@@ -1,34 +1,48 @@
-// Attention over a paged cache, for rows that may be nodes of a tree.
+// Attention over a paged cache of floats or halves, for rows that may be nodes of a tree.
 //
 // A score is one sum over a head's dimensions, wherever its key is stored. The softmax and the sum
 // of values then run over positions, not slots, so a node gets the bits that it would get alone.
+// Each SEGMENT of positions is summed on its own and they are merged in order (Flash-Decoding,
+// Dao et al. 2023), so threads can share a long context without changing a bit.
 #pragma once
 
-// sums[q][0 .. COLUMNS) (+)= sum over i of a[q][i] * b[i][0 .. COLUMNS), for i in order.
-template <int QUERIES, bool RESUME>
-INLINE void accumulate(float* sums, int64_t sums_stride, const float* a, int64_t a_stride, const float* b,
-                       int64_t b_stride, int count, const float* next) {
-    Floats held[QUERIES][2];
+INLINE Floats load_stored(const float* from) { return load(from); }
+INLINE Floats load_stored(const uint16_t* from) { return load_halves(reinterpret_cast<const uint8_t*>(from)); }
+
+// Few queries make too few chains of additions to fill the pipeline, so they take more columns.
+constexpr int columns_for(int queries) { return queries <= WIDE_ROWS && 2 * COLUMNS <= BLOCK ? 2 * COLUMNS : COLUMNS; }
+
+// sums[q][c] (+)= sum over i of a[q][i] * b[i][c], for i in order and `columns_for(QUERIES)` of c.
+template <int QUERIES, bool RESUME, class Stored>
+INLINE void accumulate(float* sums, int64_t sums_stride, const float* a, int64_t a_stride, const Stored* b,
+                       int64_t b_stride, int count, const Stored* next) {
+    constexpr int VECTORS = columns_for(QUERIES) / LANES;
+    Floats held[QUERIES][VECTORS];
     UNROLL for (int q = 0; q < QUERIES; q++)
-        UNROLL for (int v = 0; v < 2; v++) held[q][v] = RESUME ? load(sums + q * sums_stride + v * LANES) : Floats{};
+        UNROLL for (int v = 0; v < VECTORS; v++) held[q][v] = RESUME ? load(sums + q * sums_stride + v * LANES) : Floats{};
     Ahead ahead = {reinterpret_cast<uintptr_t>(next), 64};
     for (int i = 0; i < count; i++, b += b_stride) {
-        ahead.fetch<4 * COLUMNS, 1>(0);
-        const Floats pair[2] = {load(b), load(b + LANES)};
+        ahead.fetch<VECTORS * LANES * sizeof(Stored), 1>(0);
+        Floats row[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load_stored(b + v * LANES);
         UNROLL for (int q = 0; q < QUERIES; q++) {
             const Floats factor = splat(a[q * a_stride + i]);
-            UNROLL for (int v = 0; v < 2; v++) held[q][v] = multiply_add(factor, pair[v], held[q][v]);
+            UNROLL for (int v = 0; v < VECTORS; v++) held[q][v] = multiply_add(factor, row[v], held[q][v]);
         }
     }
     UNROLL for (int q = 0; q < QUERIES; q++)
-        UNROLL for (int v = 0; v < 2; v++) store(sums + q * sums_stride + v * LANES, held[q][v]);
+        UNROLL for (int v = 0; v < VECTORS; v++) store(sums + q * sums_stride + v * LANES, held[q][v]);
 }
 
-// Turns scores [first, end) into unnormalised weights, and returns their sum.
-float softmax(float* scores, int first, int end, float scale) {
-    const int start = first / LANES * LANES, stop = int(round_up(end, LANES));
-    for (int p = start; p < first; p++) scores[p] = -__builtin_inff();
-    for (int p = end; p < stop; p++) scores[p] = -__builtin_inff();
+struct Softmax {
+    float top, total;  // the largest score, and the sum of the weights
+};
+
+// Turns the scores in `span` into weights, of which the largest is 1.
+Softmax softmax(float* scores, Span span, float scale) {
+    const int start = span.first / LANES * LANES, stop = int(round_up(span.end, LANES));
+    for (int p = start; p < span.first; p++) scores[p] = -__builtin_inff();
+    for (int p = span.end; p < stop; p++) scores[p] = -__builtin_inff();
     Floats largest = load(scores + start), sum = {};
     for (int p = start; p < stop; p += LANES) largest = most(largest, load(scores + p));
     const float top = most_of(largest);
@@ -37,93 +51,122 @@ float softmax(float* scores, int first, int end, float scale) {
         store(scores + p, weights);
         sum += weights;
     }
-    return sum_of(sum);
+    return {top, sum_of(sum)};
 }
 
 // One tile of queries against one key-value head.
-class Attention {
+template <class Stored> class Attention {
   public:
-    Attention(const Shape& shape, const Pass& pass, float* scratch, int layer, int window, QueryTile tile, int head)
-        : shape(shape), pass(pass), tile(tile), head(head), window(window), group(shape.heads / shape.kv_heads),
-          padded(int(round_up(shape.head_dim, BLOCK))), keys(keys_at(shape, layer, head)),
-          values(values_at(shape, layer, head)), pages(row_of(0).pages), queries(scratch),
-          sums(queries + TILE_ROWS * padded), scores(sums + TILE_ROWS * padded) {}
-
-    void run() {
-        // Every query sees the positions in `shared`, each in its own slot; `seen` covers all their slots.
-        Span shared = {0, row_of(0).trunk}, seen = {first_seen(0), 0};
-        for (int q = 0; q < tile.count; q++) {
-            shared = {most(shared.first, first_seen(q)), least(shared.end, row_of(q).trunk)};
-            seen = {least(seen.first, first_seen(q)), most(seen.end, row_of(q).slot + 1)};
-            __builtin_memcpy(queries + q * padded, place(pass.qkv, qkv_stride(shape), q), 4 * shape.head_dim);
-        }
-        if (shared.first >= shared.end) shared = {0, 0};
-        __builtin_memset(sums, 0, 4 * tile.count * padded);
-        with_count<TILE_ROWS>(tile.count, [&](auto count) { score<count.value>(seen); });
-
-        float totals[TILE_ROWS];
-        for (int q = 0; q < tile.count; q++) {
-            const Row& row = row_of(q);
-            float* own = scores + q * pass.score_stride;
-            for (int p = row.trunk; p <= row.position; p++) own[p] = own[row.branch[p - row.trunk]];
-            totals[q] = softmax(own, first_seen(q), row.position + 1, 1 / __builtin_sqrtf(float(shape.head_dim)));
-            add_own_values(q, {first_seen(q), shared.first});
-        }
-        with_count<TILE_ROWS>(tile.count, [&](auto count) { add_shared_values<count.value>(shared); });
-        for (int q = 0; q < tile.count; q++) {
-            add_own_values(q, {most(shared.end, first_seen(q)), row_of(q).position + 1});
-            float* out = place(pass.mixed, stride_of(shape.heads * shape.head_dim), q);
-            for (int d = 0; d < shape.head_dim; d += LANES)
-                store_first(out + d, load(sums + q * padded + d) / totals[q], shape.head_dim - d);
+    // `partials` is [segments][TILE_ROWS][partial_floats]: a query's weighted values, then its Softmax.
+    Attention(const Shape& shape, const Pass& pass, int layer, int window, QueryTile tile, int head, float* partials)
+        : shape(shape), pass(pass), count(tile.count), window(window), padded(int(round_up(shape.head_dim, BLOCK))),
+          scale(1 / __builtin_sqrtf(float(shape.head_dim))), keys(keys_at(shape, layer, head)),
+          values(values_at(shape, layer, head)), partials(partials) {
+        const int group = shape.heads / shape.kv_heads;
+        for (int q = 0, row = tile.first / group, member = tile.first % group; q < count; q++, member++) {
+            if (member == group) row++, member = 0;
+            queries[q] = {pass.rows + row, (head * group + member) * shape.head_dim};
         }
     }
 
-    static int64_t qkv_stride(const Shape& s) { return stride_of((s.heads + 2 * s.kv_heads) * s.head_dim); }
+    void sum_segment(int segment, float* scratch) const {
+        const int base = segment * SEGMENT;
+        float *packed = scratch, *scores = scratch + TILE_ROWS * padded, *sums = partial(segment, 0);
+        // Every query sees the positions in `shared`, each in its own slot; `slots` covers all that any sees.
+        Span shared = {base, base + SEGMENT}, slots = {base + SEGMENT, 0};
+        for (int q = 0; q < count; q++) {
+            const Span seen = seen_by(q, base);
+            shared = {most(shared.first, seen.first), least(shared.end, least(seen.end, row_of(q).trunk))};
+            if (seen.first < seen.end) slots = {least(slots.first, seen.first), most(slots.end, slot_of(q, seen.end - 1) + 1)};
+            __builtin_memcpy(packed + q * padded, place(pass.qkv, qkv_stride(shape), q), 4 * shape.head_dim);
+        }
+        if (!slots.end) return;
+        if (shared.first >= shared.end) shared = {base, base};
+        __builtin_memset(sums, 0, 4 * count * partial_floats(shape));
+        with_count<TILE_ROWS>(count, [&](auto n) { score<n.value>(packed, slots, scores, base); });
+
+        for (int q = 0; q < count; q++) {
+            const Span seen = seen_by(q, base);
+            if (seen.first >= seen.end) continue;
+            float* own = scores + q * pass.score_stride;
+            for (int p = most(row_of(q).trunk, seen.first); p < seen.end; p++) own[p - base] = own[slot_of(q, p) - base];
+            store(partial(segment, q) + padded, softmax(own, {seen.first - base, seen.end - base}, scale));
+            add_own_values(q, {seen.first, shared.first}, own, segment);
+        }
+        with_count<TILE_ROWS>(count, [&](auto n) { add_shared_values<n.value>(shared, scores, base, sums); });
+        for (int q = 0; q < count; q++) {
+            const Span seen = seen_by(q, base);
+            add_own_values(q, {most(shared.end, seen.first), seen.end}, scores + q * pass.score_stride, segment);
+        }
+    }
+
+    void merge() const {
+        for (int q = 0; q < count; q++) {
+            const int first = first_seen(q) / SEGMENT, last = row_of(q).position / SEGMENT;
+            float* sums = partial(first, q);
+            Softmax all = load<Softmax>(sums + padded);
+            for (int segment = first + 1; segment <= last; segment++) {
+                const float* more = partial(segment, q);
+                const Softmax next = load<Softmax>(more + padded);
+                const float top = most(all.top, next.top);
+                const Floats fades = exponential((Floats{all.top, next.top} - top) * scale);
+                for (int d = 0; d < padded; d += LANES) store(sums + d, load(sums + d) * fades[0] + load(more + d) * fades[1]);
+                all = {top, all.total * fades[0] + next.total * fades[1]};
+            }
+            float* out = place(pass.mixed, stride_of(shape.heads * shape.head_dim), q);
+            for (int d = 0; d < shape.head_dim; d += LANES) store_first(out + d, load(sums + d) / all.total, shape.head_dim - d);
+        }
+    }
 
   private:
     const Shape& shape;
     const Pass& pass;
-    const QueryTile tile;
-    const int head, window, group, padded;
+    const int count, window, padded;
+    const float scale;
     const int64_t keys, values;
-    float* const* pages;
-    float *queries, *sums, *scores;
+    float* partials;
+    struct {
+        const Row* row;
+        int offset;  // of its head, in a row of queries or of outputs
+    } queries[TILE_ROWS];
 
-    const Row& row_of(int q) const { return pass.rows[(tile.first + q) / group]; }
+    const Row& row_of(int q) const { return *queries[q].row; }
     int first_seen(int q) const { return window ? most(row_of(q).position + 1 - window, 0) : 0; }
+    Span seen_by(int q, int base) const { return {most(first_seen(q), base), least(row_of(q).position + 1, base + SEGMENT)}; }
+    int slot_of(int q, int p) const { return p < row_of(q).trunk ? p : row_of(q).branch[p - row_of(q).trunk]; }
 
-    float* place(float* rows, int64_t stride, int q) const {
-        return rows + (tile.first + q) / group * stride + (head * group + (tile.first + q) % group) * shape.head_dim;
-    }
+    float* place(float* rows, int64_t stride, int q) const { return rows + (queries[q].row - pass.rows) * stride + queries[q].offset; }
+    float* partial(int segment, int q) const { return partials + (int64_t(segment) * TILE_ROWS + q) * partial_floats(shape); }
+    const Stored* page_of(int slot) const { return static_cast<const Stored*>(row_of(0).pages[slot / PAGE]); }
+    const Stored* value_at(int slot) const { return page_of(slot) + values + slot % PAGE * padded; }
 
-    template <int QUERIES> __attribute__((noinline)) void score(Span slots) {
-        for (int page = slots.first / PAGE; page * PAGE < slots.end; page++) {
-            const float* next = (page + 1) * PAGE < slots.end ? pages[page + 1] + keys : pages[slots.first / PAGE] + values;
-            for (int slot = 0; slot < PAGE && page * PAGE + slot < slots.end; slot += COLUMNS)
-                accumulate<QUERIES, false>(scores + page * PAGE + slot, pass.score_stride, queries, padded,
-                                           pages[page] + keys + slot, PAGE, shape.head_dim, next + slot * shape.head_dim);
+    // Each page fetches the one that comes after it: keys, then values, then the next segment's keys.
+    template <int QUERIES> __attribute__((noinline)) void score(const float* packed, Span slots, float* scores, int base) const {
+        for (int start = slots.first / PAGE * PAGE; start < slots.end; start += PAGE) {
+            const Stored* next = start + PAGE < slots.end ? page_of(start + PAGE) + keys : page_of(slots.first) + values;
+            for (int slot = 0; slot < PAGE && start + slot < slots.end; slot += columns_for(QUERIES))
+                accumulate<QUERIES, false>(scores + (start + slot - base), pass.score_stride, packed, padded,
+                                           page_of(start) + keys + slot, PAGE, shape.head_dim, next + slot * shape.head_dim);
         }
     }
 
-    template <int QUERIES> __attribute__((noinline)) void add_shared_values(Span positions) {
+    template <int QUERIES>
+    __attribute__((noinline)) void add_shared_values(Span positions, const float* weights, int base, float* sums) const {
         for (int p = positions.first, end; p < positions.end; p = end) {
             end = least((p / PAGE + 1) * PAGE, positions.end);
-            const float* next = pages[(end < positions.end ? end : p) / PAGE] + values;
-            for (int d = 0; d < shape.head_dim; d += COLUMNS)
-                accumulate<QUERIES, true>(sums + d, padded, scores + p, pass.score_stride, value_at(p) + d, padded,
-                                          end - p, next + d * PAGE);
+            const Stored* next = page_of(least(end, row_of(0).slot)) + (end < positions.end ? values : keys);
+            for (int d = 0; d < shape.head_dim; d += columns_for(QUERIES))
+                accumulate<QUERIES, true>(sums + d, partial_floats(shape), weights + (p - base), pass.score_stride,
+                                          value_at(p) + d, padded, end - p, next + d * PAGE);
         }
     }
 
-    void add_own_values(int q, Span positions) {
-        const Row& row = row_of(q);
+    void add_own_values(int q, Span positions, const float* weights, int segment) const {
+        float* sums = partial(segment, q);
         for (int p = positions.first; p < positions.end; p++) {
-            const float* value = value_at(p < row.trunk ? p : row.branch[p - row.trunk]);
-            const Floats weight = splat(scores[q * pass.score_stride + p]);
-            for (int d = 0; d < shape.head_dim; d += LANES)
-                store(sums + q * padded + d, multiply_add(weight, load(value + d), load(sums + q * padded + d)));
+            const Stored* value = value_at(slot_of(q, p));
+            const Floats weight = splat(weights[p - segment * SEGMENT]);
+            for (int d = 0; d < shape.head_dim; d += LANES) store(sums + d, multiply_add(weight, load_stored(value + d), load(sums + d)));
         }
     }
-
-    const float* value_at(int slot) const { return pages[slot / PAGE] + values + slot % PAGE * padded; }
 };

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 constexpr int LANES = 8, TILE_ROWS = 5, WIDE_ROWS = 2, INTEGER_ROWS = 5;
+constexpr bool BF16_DOTS = false;
 
 #include "kernels.h"
 
@@ -11,5 +12,6 @@ namespace {
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE void store_halves(uint16_t* to, Floats value) { store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What the two AVX-512 units share. Twelve rows by two vectors fit its 32 registers.
+// What the AVX-512 units share. Twelve rows by two vectors fit its 32 registers.
 #pragma once
 
 #include <immintrin.h>
@@ -11,5 +11,6 @@ namespace {
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_halves(const uint8_t* from) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)); }
+INLINE void store_halves(uint16_t* to, Floats value) { store(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT)); }
 
 }  // namespace

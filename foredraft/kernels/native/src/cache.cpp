@@ -1,6 +1,9 @@
 #include "cache.h"
 
+#include <algorithm>
 #include <cstring>
+
+#include "half.h"
 
 // Freed pages are kept up to this size, since a fresh one costs its page faults.
 constexpr int64_t SPARE_BYTES = 64 << 20;
@@ -41,6 +44,16 @@ template <class Visit> void CachePool::for_slot(int slot, Visit visit) const {
             visit(keys_at(shape, layer, head) + slot % PAGE, values_at(shape, layer, head) + slot % PAGE * padded);
 }
 
+template <class Stored> void CachePool::copy_slot(Cache& cache, int from, int to) const {
+    const Stored* source = cache.pages[from / PAGE]->as<Stored>();
+    Stored* target = cache.pages[to / PAGE]->as<Stored>();
+    const int shift = from % PAGE - to % PAGE;
+    for_slot(to, [&](int64_t key, int64_t value) {
+        for (int d = 0; d < shape.head_dim; d++) target[key + d * PAGE] = source[key + shift + d * PAGE];
+        std::copy_n(source + value + shift * round_up(shape.head_dim, BLOCK), shape.head_dim, target + value);
+    });
+}
+
 void CachePool::keep(Cache& cache, const int64_t* path, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         require(0 <= path[i] && path[i] < int64_t(cache.parents.size()) &&
@@ -48,14 +61,8 @@ void CachePool::keep(Cache& cache, const int64_t* path, int64_t count) {
                 "the nodes to keep are not a path from the root");
     make_writable(cache, cache.length, cache.length + int(count));
     for (int i = 0; i < count; i++) {
-        if (path[i] == i) continue;
-        const int from = cache.length + int(path[i]), to = cache.length + i, shift = from % PAGE - to % PAGE;
-        const float* source = cache.pages[from / PAGE]->as<float>();
-        float* target = cache.pages[to / PAGE]->as<float>();
-        for_slot(to, [&](int64_t key, int64_t value) {
-            for (int d = 0; d < shape.head_dim; d++) target[key + d * PAGE] = source[key + shift + d * PAGE];
-            std::memcpy(target + value, source + value + shift * round_up(shape.head_dim, BLOCK), 4 * shape.head_dim);
-        });
+        const int from = cache.length + int(path[i]), to = cache.length + i;
+        if (from != to) halves() ? copy_slot<uint16_t>(cache, from, to) : copy_slot<float>(cache, from, to);
     }
     cache.length += int(count);
     crop(cache, cache.length);
@@ -76,18 +83,29 @@ void CachePool::make_writable(Cache& cache, int first, int end) {
 }
 
 void CachePool::transfer(Cache& cache, float* keys, float* values, bool into_cache) {
-    const auto copy = [&](float& inside, float& outside) { into_cache ? inside = outside : outside = inside; };
     for (int slot = 0; slot < cache.length; slot++) {
-        float* page = cache.pages[slot / PAGE]->as<float>();
+        const Memory& page = *cache.pages[slot / PAGE];
+        const auto copy = [&](int64_t inside, float& outside) {
+            if (!halves()) into_cache ? page.as<float>()[inside] = outside : outside = page.as<float>()[inside];
+            else if (into_cache) page.as<uint16_t>()[inside] = half_of_float(outside);
+            else outside = float_of_half(page.as<uint16_t>()[inside]);
+        };
         int64_t at = int64_t(slot) * shape.head_dim;
         for_slot(slot, [&](int64_t key, int64_t value) {
             for (int d = 0; d < shape.head_dim; d++) {
-                copy(page[key + d * PAGE], keys[at + d]);
-                copy(page[value + d], values[at + d]);
+                copy(key + d * PAGE, keys[at + d]);
+                copy(value + d, values[at + d]);
             }
             at += int64_t(cache.length) * shape.head_dim;
         });
     }
+}
+
+void CachePool::use_halves() {
+    require(!pages_in_use(), "a cache is in use");
+    spare.clear();
+    pages_made = 0;
+    number_bytes = 2;
 }
 
 Page CachePool::new_page() {

@@ -33,7 +33,10 @@ class CachePool {
     // Copies the committed tokens to or from keys and values [layers][kv_heads][length][head_dim].
     void transfer(Cache& cache, float* keys, float* values, bool into_cache);
 
-    int64_t page_bytes() const { return 4 * keys_at(shape, shape.layers, 0); }
+    // From here on keys and values are stored in 16 bits. No page may be in use.
+    void use_halves();
+    bool halves() const { return number_bytes == 2; }
+    int64_t page_bytes() const { return number_bytes * keys_at(shape, shape.layers, 0); }
     int64_t pages_in_use() const { return pages_made - int64_t(spare.size()); }
 
   private:
@@ -41,9 +44,10 @@ class CachePool {
     void release(Page& page);
     // Calls visit(key, value) with the offsets in its page at which a slot starts, for each layer and head.
     template <class Visit> void for_slot(int slot, Visit visit) const;
+    template <class Stored> void copy_slot(Cache& cache, int from, int to) const;
 
     const Shape shape;
     std::unordered_map<int64_t, Cache> caches;
     std::vector<Page> spare;
-    int64_t next_id = 1, pages_made = 0;
+    int64_t next_id = 1, pages_made = 0, number_bytes = 4;
 };

@@ -27,9 +27,7 @@ class Forward {
             if (layer.skipped) continue;
             const Matrix* m = layer.matrices;
             project(m[QKV], rows, normed(layer.attention_norm), pass.qkv, SET, index * ROLES + QKV);
-            for_my(rows * shape.kv_heads, [&](int item) { rotate_and_store(index, item % rows, item / rows); });
-            team.wait();
-            attend(index);
+            pass.halves ? attend<uint16_t>(index) : attend<float>(index);
             project(m[OUTPUT], rows, taken_from(pass.mixed), pass.residual, ADD, index * ROLES + OUTPUT);
             project(m[GATE_UP], rows, normed(layer.mlp_norm), pass.gated, SET, index * ROLES + GATE_UP);
             project(m[DOWN], rows, taken_from(pass.gated), pass.residual, ADD, index * ROLES + DOWN);
@@ -76,7 +74,7 @@ class Forward {
     }
 
     void project(const Matrix& m, int rows, Source source, float* out, Finish finish, int index) {
-        const bool integer = m.format == I8 || m.format == I4, is_head = &m == &weights.head;
+        const bool integer = m.format == I8 || m.format == I4, paired = m.format == BF16_DOT, is_head = &m == &weights.head;
         // With few rows it is quicker for every thread to prepare them all than to wait for each other.
         const bool own = pass.row_count <= FEW_ROWS;
         Input input = pass.inputs[own ? team.me : 0];
@@ -89,13 +87,15 @@ class Forward {
                 normalise(input.values + row * input.stride, x, source.norm, shape.hidden, shape.norm_eps);
             }
             if (integer) quantise_row(input, row, m.inputs);
+            if (paired) round_row(input, row, m.inputs);
         }
-        if (!own && (source.norm || integer)) team.wait();
+        if (!own && (source.norm || integer || paired)) team.wait();
         if (team.me == 0 && pass.moments) add_moments(pass.moments[index], input, rows, m.inputs);
         if (team.me == 0 && is_head && pass.hidden)
             for (int64_t row = 0; row < rows; row++)
                 __builtin_memcpy(pass.hidden + row * shape.hidden, input.values + row * input.stride, 4 * shape.hidden);
         multiply(team, {m, input, rows, out, is_head ? m.outputs : stride_of(m.outputs), finish});
+        if (!is_head) team.foresee(index + 1 < shape.layers * ROLES ? weights.layers[(index + 1) / ROLES].matrices[(index + 1) % ROLES] : weights.head);
         team.wait();
     }
 
@@ -120,24 +120,56 @@ class Forward {
         }
     }
 
-    void rotate_and_store(int index, int row, int head) const {
+    // Writes a key or a value, its numbers STRIDE apart.
+    template <int STRIDE> void write(float* to, const float* head) const {
+        for (int d = 0; d < shape.head_dim; d++) to[d * STRIDE] = head[d];
+    }
+
+    template <int STRIDE> void write(uint16_t* to, const float* head) const {
+        constexpr float LARGEST = 65504;
+        for (int d = 0; d < shape.head_dim; d += LANES) {
+            Floats numbers = {};
+            if (d + LANES <= shape.head_dim) numbers = load(head + d);
+            else __builtin_memcpy(&numbers, head + d, 4 * (shape.head_dim - d));
+            uint16_t halves[LANES];
+            store_halves(halves, least(most(numbers, splat(-LARGEST)), splat(LARGEST)));
+            for (int lane = 0; lane < LANES && d + lane < shape.head_dim; lane++) to[(d + lane) * STRIDE] = halves[lane];
+        }
+    }
+
+    template <class Stored> void rotate_and_store(int index, int row, int head) const {
         const Layer& layer = weights.layers[index];
         const int size = shape.head_dim, group = shape.heads / shape.kv_heads, slot = pass.rows[row].slot;
-        float* queries = pass.qkv + row * Attention::qkv_stride(shape);
+        float* queries = pass.qkv + row * qkv_stride(shape);
         float *key = queries + (shape.heads + head) * size, *value = key + shape.kv_heads * size;
         for (int member = 0; member < group; member++) rotate(queries + (head * group + member) * size, layer.query_norm, row);
         rotate(key, layer.key_norm, row);
-        float* page = pass.rows[row].pages[slot / PAGE];
-        for (int d = 0; d < size; d++) page[keys_at(shape, index, head) + d * PAGE + slot % PAGE] = key[d];
-        __builtin_memcpy(page + values_at(shape, index, head) + slot % PAGE * round_up(size, BLOCK), value, 4 * size);
+        Stored* page = static_cast<Stored*>(pass.rows[row].pages[slot / PAGE]);
+        write<PAGE>(page + keys_at(shape, index, head) + slot % PAGE, key);
+        write<1>(page + values_at(shape, index, head) + slot % PAGE * round_up(size, BLOCK), value);
     }
 
-    void attend(int index) {
+    template <class Stored> void attend(int index) {
+        const int rows = pass.row_count, items = shape.kv_heads * pass.tile_count, segments = pass.segments;
+        for_my(rows * shape.kv_heads, [&](int item) { rotate_and_store<Stored>(index, item % rows, item / rows); });
+        team.wait();
         float* scratch = pass.scratch + team.me * pass.scratch_floats;
-        team.divide(shape.kv_heads * pass.tile_count, 1, [&](int item, int) {
-            const QueryTile tile = pass.tiles[item % pass.tile_count];
-            Attention(shape, pass, scratch, index, weights.layers[index].window, tile, item / pass.tile_count).run();
-        });
+        const auto attention = [&](int item) {
+            const int64_t place = int64_t(pass.shares_heads ? item : team.me) * segments * TILE_ROWS * partial_floats(shape);
+            return Attention<Stored>(shape, pass, index, weights.layers[index].window, pass.tiles[item % pass.tile_count],
+                                     item / pass.tile_count, pass.partials + place);
+        };
+        if (pass.shares_heads) {
+            team.divide(items * segments, 1, [&](int part, int) { attention(part / segments).sum_segment(part % segments, scratch); });
+            team.wait();
+            for_my(items, [&](int item) { attention(item).merge(); });
+        } else {
+            team.divide(items, 1, [&](int item, int) {
+                const Attention<Stored> whole = attention(item);
+                for (int segment = 0; segment < segments; segment++) whole.sum_segment(segment, scratch);
+                whole.merge();
+            });
+        }
         team.wait();
     }
 };

@@ -9,6 +9,7 @@
 
 constexpr int BLOCK = 32;     // inputs a block; matrices and activations are padded to it with zeros
 constexpr int PAGE = 32;      // slots in a page of the KV cache
+constexpr int SEGMENT = 256;  // positions that attention sums on their own
 constexpr int FEW_ROWS = 16;  // up to here each thread prepares its own copy of a product's input
 
 static constexpr int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
@@ -23,6 +24,7 @@ enum Format : int32_t {
     BF16,  // [16][C] lanes: an even input in the low half, the next one in the high half
     I8,    // [C] half scales, then [8][C] lanes of four inputs, each plus 128
     I4,    // [C] half scales, then [4][C] lanes of eight inputs, each plus 8; the first four in low nibbles
+    BF16_DOT,  // as BF16, but multiplied a pair at a time, by inputs that are rounded to bf16 too
 };
 
 static constexpr int64_t block_bytes(Format format, int columns) {
@@ -54,10 +56,14 @@ struct Shape {
     float norm_eps, rope_scale;
 };
 
+static constexpr int64_t qkv_stride(const Shape& s) { return stride_of((s.heads + 2 * s.kv_heads) * s.head_dim); }
+static constexpr int64_t partial_floats(const Shape& s) { return stride_of(s.head_dim); }  // see Attention
+
 // A page holds, for each layer and key-value head, keys [head_dim][PAGE] and values [PAGE][padded head_dim].
-static constexpr int64_t head_floats(const Shape& s) { return PAGE * (s.head_dim + round_up(s.head_dim, BLOCK)); }
+// These count its numbers, which are floats or halves.
+static constexpr int64_t head_numbers(const Shape& s) { return PAGE * (s.head_dim + round_up(s.head_dim, BLOCK)); }
 static constexpr int64_t keys_at(const Shape& s, int layer, int head) {
-    return (int64_t(layer) * s.kv_heads + head) * head_floats(s);
+    return (int64_t(layer) * s.kv_heads + head) * head_numbers(s);
 }
 static constexpr int64_t values_at(const Shape& s, int layer, int head) {
     return keys_at(s, layer, head) + PAGE * s.head_dim;
@@ -74,7 +80,7 @@ struct Weights {
 struct Row {
     int token, slot, position, trunk;
     const int* branch;
-    float* const* pages;
+    void* const* pages;
 };
 
 // Queries of one sequence that share a key-value head, numbered row * group + member.
@@ -82,10 +88,10 @@ struct QueryTile {
     int first, count;
 };
 
-// The input of a product, as floats and, for integer kernels, in blocks of int8.
+// The input of a product, as floats and, for the formats that round it, in blocks of int8 or as bf16.
 struct Input {
     float* values;   // [rows][stride]
-    int8_t* bytes;   // [rows][stride]
+    int8_t* bytes;   // [rows][stride] of either
     float* scales;   // [rows][stride / BLOCK]
     int32_t* sums;   // [rows][stride / BLOCK], of the bytes
     int64_t stride;
@@ -99,7 +105,10 @@ struct Pass {
     const Row* rows;
     const int* output_rows;
     const QueryTile* tiles;
-    int row_count, output_count, tile_count, threads;
+    int row_count, output_count, tile_count, segments, threads;
+    bool halves;                         // what the cache holds
+    bool shares_heads;                   // whether a tile's segments may go to different threads
+    float* partials;                     // see Attention: for each head and tile if so, else for each thread
     float* rotations;                    // [rows][rotary]: cosines, then sines
     float *residual, *qkv, *mixed, *gated;  // [rows][stride_of(their size)]
     Input* inputs;                       // one for each thread if there are few rows, else one
@@ -118,6 +127,7 @@ static constexpr int64_t stages_of(const Shape& s) { return int64_t(s.layers) * 
 struct Isa {
     const char* name;
     int lanes, tile_rows;
+    bool bf16_dots;  // whether it runs BF16_DOT
     void (*forward)(const Weights&, const Pass&);
     // out [rows][outputs] = input times an integer matrix. `counters` has two zeros a thread.
     void (*apply)(const Matrix&, const Input&, int rows, float* out, Counter* counters, int threads);
@@ -128,4 +138,5 @@ struct Isa {
     uint64_t (*checksum)(const uint8_t* data, int64_t size);
 };
 
-extern const Isa ISA_PORTABLE, ISA_AVX2, ISA_AVXVNNI, ISA_AVX512, ISA_AVX512VNNI, ISA_NEON, ISA_NEONDOT;
+extern const Isa ISA_PORTABLE, ISA_AVX2, ISA_AVXVNNI, ISA_AVX512, ISA_AVX512VNNI, ISA_AVX512BF16, ISA_NEON, ISA_NEONDOT,
+    ISA_NEONBF16;

@@ -1,5 +1,5 @@
 // AVX-512 F, BW, DQ and VL.
-constexpr bool SIGNED_LEVELS = true;
+constexpr bool SIGNED_LEVELS = true, BF16_DOTS = false;
 
 #include "avx512.h"
 

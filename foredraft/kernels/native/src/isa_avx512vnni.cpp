@@ -1,17 +1,6 @@
 // AVX-512 with integer dot products. Its results are those of plain AVX-512, bit for bit.
-constexpr bool SIGNED_LEVELS = false;
+constexpr bool BF16_DOTS = false;
 
-#include "avx512.h"
-
-namespace {
-
-INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(splat_four(four))));
-}
-
-INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
-INLINE Ints widen(Ints sum) { return sum; }
-
-}  // namespace
+#include "avx512vnni.h"
 
 const Isa ISA_AVX512VNNI = isa_named("avx512vnni");

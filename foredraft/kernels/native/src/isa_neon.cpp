@@ -1,4 +1,6 @@
 // NEON, as every 64-bit Arm CPU has it.
+constexpr bool BF16_DOTS = false;
+
 #include "neon.h"
 
 namespace {

@@ -1,13 +1,6 @@
 // NEON with integer dot products. Its results are those of plain NEON, bit for bit.
-#include "neon.h"
+constexpr bool BF16_DOTS = false;
 
-namespace {
-
-// Naming a lane saves a broadcast. The four bytes after `four` are unused, and within the row's stride.
-INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
-    return vdotq_lane_s32(sum, int8x16_t(levels), vld1_s8(four), 0);
-}
-
-}  // namespace
+#include "neondot.h"
 
 const Isa ISA_NEONDOT = isa_named("neondot");

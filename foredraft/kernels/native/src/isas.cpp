@@ -19,18 +19,21 @@ bool has_avxvnni() {
 }
 #endif
 
-#ifdef FOREDRAFT_NEONDOT
-bool has_dotprod() {
-#if defined(__APPLE__)
+#if defined(FOREDRAFT_NEONDOT) && defined(__APPLE__)
+bool has_feature(const char* name) {
     int has = 0;
     size_t size = sizeof has;
-    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, nullptr, 0) == 0 && has;
-#elif defined(HWCAP_ASIMDDP)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#else
-    return false;
-#endif
+    return sysctlbyname(name, &has, &size, nullptr, 0) == 0 && has;
 }
+bool has_dotprod() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+[[maybe_unused]] bool has_bf16() { return has_feature("hw.optional.arm.FEAT_BF16"); }
+#elif defined(FOREDRAFT_NEONDOT) && defined(__linux__)
+// The bits are HWCAP_ASIMDDP and HWCAP2_BF16, which older C libraries don't name.
+bool has_dotprod() { return getauxval(AT_HWCAP) & 1 << 20; }
+[[maybe_unused]] bool has_bf16() { return getauxval(AT_HWCAP2) & 1 << 14; }
+#elif defined(FOREDRAFT_NEONDOT)
+bool has_dotprod() { return false; }
+[[maybe_unused]] bool has_bf16() { return false; }
 #endif
 
 }  // namespace
@@ -48,13 +51,21 @@ const std::vector<const Isa*>& isas() {
             !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
             return list;
         list.push_back(&ISA_AVX512);
-        if (__builtin_cpu_supports("avx512vnni")) list.push_back(&ISA_AVX512VNNI);
+        if (!__builtin_cpu_supports("avx512vnni")) return list;
+        list.push_back(&ISA_AVX512VNNI);
+#ifdef FOREDRAFT_AVX512BF16
+        if (__builtin_cpu_supports("avx512bf16")) list.push_back(&ISA_AVX512BF16);
+#endif
 #endif
 #ifdef FOREDRAFT_NEON
         list.push_back(&ISA_NEON);
 #endif
 #ifdef FOREDRAFT_NEONDOT
-        if (has_dotprod()) list.push_back(&ISA_NEONDOT);
+        if (!has_dotprod()) return list;
+        list.push_back(&ISA_NEONDOT);
+#ifdef FOREDRAFT_NEONBF16
+        if (has_bf16()) list.push_back(&ISA_NEONBF16);
+#endif
 #endif
         return list;
     }();

@@ -37,6 +37,8 @@ uint64_t checksum(const uint8_t* data, int64_t size) {
     return sum;
 }
 
-constexpr Isa isa_named(const char* name) { return {name, LANES, TILE_ROWS, forward, apply, unpack, quantise, checksum}; }
+constexpr Isa isa_named(const char* name) {
+    return {name, LANES, TILE_ROWS, BF16_DOTS, forward, apply, unpack, quantise, checksum};
+}
 
 }  // namespace

@@ -59,6 +59,20 @@ INLINE void add_float_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* wei
     }
 }
 
+template <int ROWS, int PANELS>
+INLINE void add_pair_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* weights, int64_t panel_bytes, const int8_t* x,
+                           int64_t stride, Ahead& ahead) {
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++, weights += 4 * COLUMNS, x += 4) {
+        ahead.fetch<4 * COLUMNS, PANELS>(panel_bytes);
+        Words w[2 * PANELS];
+        UNROLL for (int v = 0; v < 2 * PANELS; v++) w[v] = load<Words>(weights + v / 2 * panel_bytes + v % 2 * 4 * LANES);
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            const Words inputs = splat_four(x + 2 * row * stride);
+            UNROLL for (int v = 0; v < 2 * PANELS; v++) sums[row][v] = dot_pairs(sums[row][v], w[v], inputs);
+        }
+    }
+}
+
 // One vector of a panel's levels for the inputs from 4 * `step` of a block, a byte each.
 template <Format F> INLINE Words levels_at(const uint8_t* block, int step, int vector) {
     const Words packed = load<Words>(block + 2 * COLUMNS + ((F == I8 ? step : step / 2) * 2 + vector) * 4 * LANES);
@@ -128,6 +142,9 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int first_row, in
             if (PANELS > 1 && block == turn) ahead.at += (PANELS - 1) * panel_bytes;  // on to the next tile's panels
             if constexpr (F == I8 || F == I4)
                 add_integer_block<F, ROWS>(sums, weights, p.input, first_row, block, ahead);
+            else if constexpr (F == BF16_DOT)
+                add_pair_block<ROWS, PANELS>(sums, weights, panel_bytes, p.input.bytes + 2 * (first_row * stride + block * BLOCK),
+                                             stride, ahead);
             else
                 add_float_block<F, ROWS, PANELS>(sums, weights, panel_bytes, x + block * BLOCK, stride, ahead);
             weights += block_bytes(F, COLUMNS);
@@ -170,6 +187,7 @@ void multiply(Team& team, const Product& p) {
         case BF16: return multiply_as<BF16>(team, p);
         case I8: return multiply_as<I8>(team, p);
         case I4: return multiply_as<I4>(team, p);
+        case BF16_DOT: return multiply_as<BF16_DOTS ? BF16_DOT : BF16>(team, p);
     }
 }
 

@@ -21,7 +21,7 @@ Layer& Model::layer_at(int64_t index) {
 
 Format Model::set_matrix(int64_t layer, int64_t role, const std::vector<Part>& parts, const float* bias, int64_t bias_count,
                          int64_t widest) {
-    require(widest == F32 || widest == I8 || widest == I4, "weights are rounded to int8 or int4");
+    require(widest == F32 || widest == BF16 || widest == I8 || widest == I4, "the dtype is float32, bfloat16, int8 or int4");
     require(0 <= role && role <= HEAD, "there is no such matrix");
     const Shape& s = shape();
     const int mixed_size = s.heads * s.head_dim, qkv_size = mixed_size + 2 * s.kv_heads * s.head_dim;
@@ -30,12 +30,13 @@ Format Model::set_matrix(int64_t layer, int64_t role, const std::vector<Part>& p
     require(!bias || bias_count == outputs[role] * (role == GATE_UP ? 2 : 1), "its bias doesn't match the config");
     Matrix& place = role == EMBEDDING ? weights.embedding : role == HEAD ? weights.head : layer_at(layer).matrices[role];
     const auto too_wide = [&](const Part& part) { return part.format != I4 && part.format != widest; };
-    const bool rounded = widest != F32 && std::any_of(parts.begin(), parts.end(), too_wide);
+    const bool rounded = widest >= I8 && std::any_of(parts.begin(), parts.end(), too_wide);
     Arena &home = role == EMBEDDING ? shared->embedding : arena, temporary;
     const Matrix exact = pack_matrix(rounded ? temporary : home, isa.lanes, parts, bias, inputs[role], outputs[role],
                                      role == GATE_UP, threads);
     place = rounded ? allocate_matrix(home, isa.lanes, Format(widest), exact.inputs, exact.outputs, exact.gated, bias) : exact;
     if (rounded) isa.quantise(exact, place, nullptr, nullptr, threads);
+    if (widest == BF16 && place.format == BF16 && isa.bf16_dots) place.format = BF16_DOT;
     if (role == EMBEDDING && !weights.head.data) weights.head = place;
     return place.format;
 }
@@ -88,7 +89,7 @@ void Model::forward(const int64_t* words, int64_t count, float* logits, int64_t 
     const int64_t mixed_size = s.heads * s.head_dim;
     const int64_t widest = round_up(stride_of(std::max<int64_t>({s.hidden, mixed_size, s.intermediate})), 16 * BLOCK);
     const int64_t copies = rows <= FEW_ROWS ? threads : 1;
-    const int64_t own_values = rows * stride_of(s.hidden), own_bytes = rows * widest, own_blocks = own_bytes / BLOCK;
+    const int64_t own_values = rows * stride_of(s.hidden), own_bytes = 2 * rows * widest, own_blocks = rows * widest / BLOCK;
     const Input all = {values.sized<float>(copies * own_values), bytes.sized<int8_t>(copies * own_bytes),
                        scales.sized<float>(copies * own_blocks), sums.sized<int32_t>(copies * own_blocks), 0};
     std::vector<Input> inputs;
@@ -107,13 +108,18 @@ void Model::forward(const int64_t* words, int64_t count, float* logits, int64_t 
     pass.threads = threads;
     pass.rotations = rotations.sized<float>(rows * s.rotary);
     pass.residual = residual.sized<float>(rows * stride_of(s.hidden));
-    pass.qkv = qkv.sized<float>(rows * stride_of(mixed_size + 2 * s.kv_heads * s.head_dim));
+    pass.qkv = qkv.sized<float>(rows * qkv_stride(s));
     pass.mixed = mixed.sized<float>(rows * stride_of(mixed_size));
     pass.gated = gated.sized<float>(rows * stride_of(s.intermediate));
     pass.inputs = inputs.data();
     pass.score_stride = stride_of(plan.most_slots);
-    pass.scratch_floats = isa.tile_rows * (pass.score_stride + 2 * round_up(s.head_dim, BLOCK));
+    pass.scratch_floats = isa.tile_rows * (pass.score_stride + round_up(s.head_dim, BLOCK));
     pass.scratch = scratch.sized<float>(threads * pass.scratch_floats);
+    pass.halves = shared->caches.halves();
+    pass.segments = int(round_up(plan.most_slots, SEGMENT) / SEGMENT);
+    const int64_t items = int64_t(s.kv_heads) * pass.tile_count;  // too few would leave threads idle at the end
+    pass.shares_heads = threads > 1 && pass.segments > 1 && items < 8 * threads;
+    pass.partials = partials.sized<float>((pass.shares_heads ? items : threads) * pass.segments * isa.tile_rows * partial_floats(s));
     pass.counters = counters.data();
     pass.logits = logits;
     pass.hidden = hidden;

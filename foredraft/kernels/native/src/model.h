@@ -21,8 +21,8 @@ class Model {
   public:
     Model(const Isa& isa, const Shape& shape, const int64_t* windows, int threads);
 
-    // Until a HEAD is set, the embedding is the head too. Weights that are wider than `widest`, which is
-    // F32, I8 or I4, are rounded to it. Returns the format that they are kept in.
+    // Until a HEAD is set, the embedding is the head too. Weights that are wider than `widest`, if that is
+    // I8 or I4, are rounded to it; BF16 asks for BF16_DOT. Returns the format that they are kept in.
     Format set_matrix(int64_t layer, int64_t role, const std::vector<Part>& parts, const float* bias, int64_t bias_count,
                       int64_t widest);
     void set_vector(int64_t layer, int64_t which, const float* values, int64_t count);
@@ -58,5 +58,5 @@ class Model {
     Weights weights = {};
     std::vector<Layer> layers;
     Arena arena;
-    Scratch rotations, residual, qkv, mixed, gated, values, bytes, scales, sums, scratch;
+    Scratch rotations, residual, qkv, mixed, gated, values, bytes, scales, sums, scratch, partials;
 };

@@ -35,7 +35,7 @@ Plan::Plan(const Shape& shape, int tile_rows, CachePool& pool, const int64_t* wo
         for (int i = size - int(outputs); i < size; i++) output_rows.push_back(first_row + i);
 
         pool.make_writable(cache, first, first + size);
-        for (const Page& page : cache.pages) feed.pages.push_back(page->as<float>());
+        for (const Page& page : cache.pages) feed.pages.push_back(page->as<void>());
         feeds.push_back(std::move(feed));
         for (int i = 0; i < size; i++) rows[first_row + i].pages = feeds.back().pages.data();
         most_slots = std::max(most_slots, first + size);

@@ -20,7 +20,7 @@ class Plan {
         Cache* cache;
         int length;                // after the pass
         std::vector<int> parents;  // likewise
-        std::vector<float*> pages;
+        std::vector<void*> pages;
     };
     void add_row(const Shape& shape, const Feed& feed, int64_t token, int slot);
 

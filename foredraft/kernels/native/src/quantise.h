@@ -20,6 +20,15 @@ void quantise_row(const Input& input, int row, int size) {
     }
 }
 
+// To the nearest bf16, and to the even one of two.
+void round_row(const Input& input, int row, int size) {
+    using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
+    for (int64_t at = row * input.stride, end = at + round_up(size, BLOCK); at < end; at += LANES) {
+        const Words bits = load<Words>(input.values + at);
+        store(input.bytes + 2 * at, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts));
+    }
+}
+
 INLINE Floats inverse_or_zero(Floats x) { return magnitude(x) > 1e-30f ? 1.0f / x : Floats{}; }
 
 template <Format F> INLINE Floats level_of(Floats weight, Floats gain) {

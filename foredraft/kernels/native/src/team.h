@@ -17,13 +17,26 @@ class Team {
     Team(int me, int size, Counter* counters, int stride)
         : me(me), size(size), arrivals(counters), stage(counters + stride), stride(stride) {}
 
+    // Names the weights that come next. Memory would be idle at the barriers before them, so
+    // a thread that waits there fetches the start of its share.
+    void foresee(const Matrix& m) {
+        const Span panels = share(m.panels, me);
+        coming = m.data + panels.first * m.panel_bytes;
+        coming_bytes = least((panels.end - panels.first) * m.panel_bytes, FORESEEN);
+    }
+
     // Spins, since a stage lasts microseconds; then yields, in case the cores are oversubscribed.
     void wait() {
         if (size == 1) return;
         expected += size;
         __atomic_add_fetch(&arrivals->value, 1, __ATOMIC_ACQ_REL);
-        for (int spins = 0; __atomic_load_n(&arrivals->value, __ATOMIC_ACQUIRE) < expected; spins++) {
-            if (spins > 4000) sched_yield();
+        for (int spins = 0; __atomic_load_n(&arrivals->value, __ATOMIC_ACQUIRE) < expected;) {
+            if (coming_bytes >= 512) {
+                UNROLL for (int line = 0; line < 512; line += 64) __builtin_prefetch(coming + line, 0, 2);
+                coming += 512, coming_bytes -= 512;
+                continue;
+            }
+            if (spins++ > 4000) sched_yield();
 #if defined(__x86_64__)
             __builtin_ia32_pause();
 #endif
@@ -48,6 +61,10 @@ class Team {
     }
 
   private:
+    static constexpr int64_t FORESEEN = 192 << 10;  // well within an L2 cache
+
+    const uint8_t* coming = nullptr;
+    int64_t coming_bytes = 0;
     Counter *arrivals, *stage;
     int stride, expected = 0;
 };

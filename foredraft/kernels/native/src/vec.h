@@ -14,12 +14,15 @@ constexpr int COLUMNS = 2 * LANES;  // of a panel
 // An instruction set defines these.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Floats load_halves(const uint8_t* from);
+INLINE void store_halves(uint16_t* to, Floats value);
 // Each lane gains the dot product of its four levels with the `four` inputs, none of which is -128.
 // Levels that are whole bytes are signed if SIGNED_LEVELS.
 INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four);
 // The same for levels from 0 to 15. At most eight calls may add up, and `widen` ends the sum.
 INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four);
 INLINE Ints widen(Ints sum);
+// Each lane gains the dot product of its two bf16 weights with its two bf16 inputs. Only if BF16_DOTS.
+template <class Pairs> INLINE Floats dot_pairs(Floats sum, Pairs weights, Pairs inputs);
 
 // Has a sum computed here and now. Integer additions may be reordered, and left to itself the
 // compiler makes all of a block's products first, and keeps them on the stack.
