@@ -63,7 +63,7 @@ class Loop:
 
         A drafter's fault costs only its guesses: the step runs to its end, hooks included, and then
         raises DrafterError. The loop can go on, and the next step that returns lists the requests
-        that finished meanwhile. After any other error, close the loop.
+        that finished meanwhile, unless they were cancelled since. After any other error, close the loop.
         """
         with self.backend.lock:
             started, step = perf_counter(), Step()
@@ -122,6 +122,8 @@ class Loop:
                 request.sampler.forget()
                 self.counters.add_sequence(request.counters)
                 self._release(request)
+            elif request in self._unreported:
+                self._unreported.remove(request)
 
     def close(self) -> None:
         """Cancel every request. The loop can take new ones."""

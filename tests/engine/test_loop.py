@@ -247,6 +247,15 @@ class TestFaultsOfTheDrafter:
         assert faults and finished == [request] and hooked == plain(PROMPT, 20)
         assert request.counters.steps == len(loop.backend.rows) - 1
 
+    def test_a_request_that_finished_in_a_faulty_step_is_let_go_when_cancelled(self):
+        loop = toy_loop(broken("observe"))
+        loop.submit(request := Request(PROMPT, 1))
+        with pytest.raises(DrafterError):
+            loop.step()
+        loop.cancel(request)
+        assert not loop.busy and not loop.step().finished
+        assert (request.finish_reason, loop.counters.num_sequences) == ("length", 1)
+
     def test_rows_left_in_the_targets_cache_are_dropped(self):
         class Borrower(ToyDrafter):
             def propose(self, requests, allowance):
