@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from time import perf_counter
 
 from foredraft.candidates.draft import Draft
@@ -108,6 +109,11 @@ class MergedDrafter(DraftGrower):
 
     def release(self, request: Request) -> None:
         super().release(request)
-        for member in self.members:
-            with blame(member, "release"):
-                member.release(request)
+        with ExitStack() as releases:  # one member's fault must not leave the others holding the request
+            for member in self.members:
+                releases.callback(_release, member, request)
+
+
+def _release(member: CandidateGenerator, request: Request) -> None:
+    with blame(member, "release"):
+        member.release(request)

@@ -168,6 +168,17 @@ def test_a_faulty_member_is_named(tiny_folder):
         answers(tiny_folder, MergedDrafter([LookupDrafter(), Faulty()]), budget=4)
 
 
+def test_a_member_that_fails_to_release_leaves_no_cache_of_another_open(tiny_folder):
+    class Clumsy(LookupDrafter):
+        def release(self, request):
+            raise KeyError
+
+    model = Target(NativeBackend.from_model(tiny_llama()))
+    with pytest.raises(DrafterError, match="lookup failed in release"):
+        answers(tiny_folder, MergedDrafter([Clumsy(), ModelDrafter(model), Clumsy()]), budget=4)
+    assert model.backend.pages_in_use == 0
+
+
 def test_a_costly_drafter_is_asked_only_when_the_cheap_ones_are_unsure():
     backend, costly = NativeBackend.from_model(tiny_llama()), SelfDrafter()
     drafter = MergedDrafter([SuffixDrafter(), costly])
