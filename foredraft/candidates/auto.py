@@ -20,7 +20,7 @@ from foredraft.engine.sampler import require_count
 from foredraft.engine.step import Verified
 
 _SMALLEST_FOR_SELF = 64 << 20  # bytes of weights; below this, Python outweighs what a copy saves
-_INT4_SHARE = 18 / 64  # of 16-bit weights
+_INT4_BLOCK, _INT8_BLOCK, _WIDE_BLOCK = 18, 34, 64  # bytes of 32 weights; wide ones take 16 bits or more
 
 
 class AutoDrafter(MergedDrafter):
@@ -49,7 +49,8 @@ class AutoDrafter(MergedDrafter):
 
     def _copy(self, target: Target) -> CandidateGenerator | None:
         size = getattr(target.backend, "weight_bytes", 0)
-        if size >= _SMALLEST_FOR_SELF and size * _INT4_SHARE <= self.max_copy_mb * 1e6:
+        block = _INT8_BLOCK if getattr(target.backend, "dtype", None) == "int8" else _WIDE_BLOCK
+        if size >= _SMALLEST_FOR_SELF and size / block * _INT4_BLOCK <= self.max_copy_mb * 1e6:
             try:
                 copy = SelfDrafter()
                 copy.bind(target)

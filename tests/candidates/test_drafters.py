@@ -198,6 +198,18 @@ def test_auto_keeps_to_its_memory_bound(monkeypatch):
         assert [member.name for member in drafter.members] == names
 
 
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
+def test_auto_knows_the_size_of_its_copy_before_making_it(monkeypatch, dtype):
+    monkeypatch.setattr(auto, "_SMALLEST_FOR_SELF", 0)
+    backend = NativeBackend.from_model(tiny_llama(hidden_size=64, intermediate_size=96).bfloat16())
+    backend = backend if dtype == "auto" else backend.low_bit_copy(dtype)
+    drafter, megabytes = auto.AutoDrafter(), backend.low_bit_copy("int4").weight_bytes / 1e6
+    for share, copied in [(0.8, False), (1.2, True)]:
+        drafter.max_copy_mb = share * megabytes
+        drafter.bind(Target(backend))
+        assert (drafter.members[-1].name == "self") == copied
+
+
 def test_an_independent_chain_carries_the_distributions_that_it_was_drawn_from():
     backend = NativeBackend.from_model(tiny_llama())
     drafter = ModelDrafter(Target(backend), independent=True)
