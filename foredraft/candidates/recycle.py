@@ -10,6 +10,7 @@ from foredraft.candidates.table import SuccessorTable, blend
 from foredraft.candidates.table_file import load_table, save_table
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
+from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Verified
@@ -32,6 +33,7 @@ class RecycleDrafter(NodeDrafter):
         self._file, self._context = table, context
         self._lengths = [length for length in _DOUBTS if length <= context]
         self._shared = SuccessorTable(max_entries)
+        self._target: Target | None = None
         self._vocab_size = 0
         self._own: dict[Request, SuccessorTable] = {}
 
@@ -49,6 +51,10 @@ class RecycleDrafter(NodeDrafter):
 
     def save(self, path: str | Path) -> None:
         """Write what finished requests have taught it, with any table that it started from."""
+        if self._target is None:
+            raise InputError(
+                f"the drafter has met no model, so it has no table to save in {path}; use it as draft= first"
+            )
         save_table(Path(path), self._shared, self._target)
 
     def guesser(self, request: Request, allowance: Allowance) -> Guesser:

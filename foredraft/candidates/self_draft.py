@@ -51,8 +51,8 @@ class SelfDrafter(NeuralDrafter):
 
     def bind(self, target: Target) -> None:
         backend = target.backend
-        layers = getattr(getattr(backend, "shape", None), "layers", 0)
-        if self.skip and self.skip > layers // 2:
+        layers = backend.state_shape()[0] if self.skip else 0
+        if self.skip > layers // 2:
             raise InputError(f"skip must be at most half the model's {layers} layers, not {self.skip}")
         skipped = [layers // 4 + n * (layers // 2) // self.skip for n in range(self.skip)]
         sample = target.tokenizer(_SAMPLE)["input_ids"] if target.tokenizer else ()

@@ -52,7 +52,9 @@ class SuffixDrafter(NodeDrafter):
             return
         if target.tokenizer is None:
             raise InputError("a corpus needs the model's tokenizer; use foredraft.load")
-        text = "\n".join(str(record.values.get("text", "")) for record in read_records(self.corpus, ["text"]))
+        text = "\n".join(str(record.values.get("text") or "") for record in read_records(self.corpus, ["text"]))
+        if not text.strip():
+            raise InputError(f'no row of the corpus {self.corpus} has a "text"; give its text that name')
         tokens = target.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if (needed := len(tokens) * len(_DOUBTS)) > self.max_entries:
             raise InputError(f"{self.corpus} has {len(tokens)} tokens; give suffix max_entries={needed} to hold it")

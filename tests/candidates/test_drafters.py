@@ -143,6 +143,21 @@ def test_suffix_drafts_from_a_corpus_and_refuses_one_too_large(tmp_path):
         SuffixDrafter(tmp_path / "corpus.txt", max_entries=16).bind(target)
 
 
+def test_suffix_refuses_a_corpus_with_no_text(tmp_path):
+    (tmp_path / "corpus.jsonl").write_text('{"content": "quick brown"}\n{"text": null}\n')
+    with pytest.raises(InputError, match='has a "text"'):
+        SuffixDrafter(tmp_path / "corpus.jsonl").bind(Target(NativeBackend.from_model(tiny_llama()), byte_tokenizer()))
+
+
+@pytest.mark.parametrize(
+    ("backend", "skip", "message"),
+    [(NativeBackend.from_model, 2, "half the model's 2 layers, not 2"), (TransformersBackend, 1, "use the native one")],
+)
+def test_self_says_why_it_cannot_skip_layers(backend, skip, message):
+    with pytest.raises(InputError, match=message):
+        SelfDrafter(skip=skip).bind(Target(backend(tiny_llama())))
+
+
 def test_a_full_table_drops_what_was_updated_longest_ago():
     table = SuccessorTable(16)
     for token in range(1, 1000):

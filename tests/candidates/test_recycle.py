@@ -49,6 +49,11 @@ def test_a_saved_table_drafts_as_the_live_one(target, tmp_path):
     assert guess(loaded).probs == pytest.approx(guess(drafter).probs)
 
 
+def test_a_drafter_that_has_met_no_model_has_nothing_to_save(tmp_path):
+    with pytest.raises(InputError, match="met no model"):
+        RecycleDrafter().save(tmp_path / "table")
+
+
 def test_bad_table_files_are_refused_by_cause(target, tmp_path):
     good = tmp_path / "good"
     taught(target)[0].save(good)
