@@ -22,7 +22,8 @@ FORMAT, VERSION = "foredraft-head", 1
 CONFIG, WEIGHTS = "config.json", "head.safetensors"
 
 _PROBE = (1017, 282, 4391, 30, 198, 504, 2776, 314)  # any tokens would do, but stored heads hold the answer to these
-_ALIKE, _ALIKE_IN_LOW_BITS = 0.1, 0.6
+_ALIKE = 0.1
+_ALIKE_IN_LOW_BITS = 0.6  # for int8 too, which is what a GGUF file of most coarser types is loaded as
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,8 @@ class Config:
             raise InputError(f"{folder} has format version {fields.get('version')!r}; upgrade Foredraft to read it")
         try:
             config = cls(Identity(**fields["target"]), Sizes(**fields["sizes"]))
-            sizes, probe = vars(config.sizes).values(), torch.tensor(config.target.probe, dtype=torch.float32)
-            if all(type(size) is int and 0 < size < 1 << 24 for size in sizes) and probe.shape == (
-                config.sizes.hidden,
-            ):
+            sound = all(type(size) is int and 0 < size < 1 << 24 for size in vars(config.sizes).values())
+            if sound and torch.tensor(config.target.probe, dtype=torch.float32).shape == (config.sizes.hidden,):
                 return config
         except (KeyError, TypeError, ValueError):
             pass

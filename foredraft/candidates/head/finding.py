@@ -13,7 +13,7 @@ from pathlib import Path
 from foredraft.candidates.head.drafter import HeadDrafter
 from foredraft.candidates.head.eagle3 import Eagle3Drafter
 from foredraft.candidates.head.eagle3_config import is_eagle3
-from foredraft.candidates.head.file import WEIGHTS, Config, Identity, read_config
+from foredraft.candidates.head.file import WEIGHTS, Identity, read_config
 from foredraft.engine.drafter import CandidateGenerator, Target
 from foredraft.engine.errors import InputError, UnsupportedModelError
 
@@ -48,13 +48,13 @@ def shelved_head(target: Target) -> CandidateGenerator | None:
     identity = None
     for folder in _shelved():
         try:
-            trained_for = Config.load(folder).target
+            drafter = HeadDrafter(folder)
+            trained_for = drafter.config.target
             if trained_for.vocab_size != target.backend.vocab_size:
                 continue
             identity = identity or Identity.of(target)
             if trained_for.matches(identity):
-                drafter = HeadDrafter(folder)
-                drafter.bind(target)
+                drafter.attach(target)
                 log.info("auto drafts with the head in %s", folder.resolve())
                 return drafter
         except UnsupportedModelError:
