@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path as FilePath
+from pathlib import Path
 
 import torch
 
 from foredraft.candidates.draft import Draft
-from foredraft.candidates.guesses import Path
+from foredraft.candidates.guesses import Path as TreePath
 from foredraft.candidates.head.eagle3_file import Eagle3File
 from foredraft.candidates.head.eagle3_network import Context, Eagle3Network
 from foredraft.candidates.neural import Branches, NeuralDrafter
@@ -22,20 +22,14 @@ _BACKLOG = 32  # unread rows; reading many at once is cheap, but their states ar
 
 
 class Eagle3Drafter(NeuralDrafter):
-    """It attends to the tokens whose states it was shown: not to those that a request's cache came with.
-
-    It stops at `max_tokens` deep, where a branch's chance falls under `min_confidence`, or where
-    another pass would not pay.
-    """
+    """It attends to the tokens whose states it was shown: not to those that a request's cache came with."""
 
     name = "head"
     blur = 1.0  # it is trained on the target's distributions
     backend: Eagle3Network
 
-    def __init__(
-        self, folder: str | FilePath, *, max_tokens: int = 8, min_confidence: float = 0.1, independent: bool = False
-    ) -> None:
-        super().__init__(max_tokens, min_confidence, independent)
+    def __init__(self, folder: Path) -> None:
+        super().__init__(max_tokens=8, min_confidence=0.1, independent=False)
         self._file = Eagle3File(folder)
         self._contexts: dict[Request, Context] = {}
 
@@ -75,7 +69,7 @@ class Eagle3Drafter(NeuralDrafter):
     def end(self, request: Request, branches: Branches) -> None:
         self.backend.keep(self._contexts[request], ())
 
-    def _pick(self, draft: Draft, fed: Branches, allowance: Allowance) -> dict[Path, float]:
+    def _pick(self, draft: Draft, fed: Branches, allowance: Allowance) -> dict[TreePath, float]:
         """A node's input is its parent's output, so the two can't share a pass."""
         picks = super()._pick(draft, fed, allowance)
         return {path: prob for path, prob in picks.items() if not path or path[:-1] in fed.nodes}

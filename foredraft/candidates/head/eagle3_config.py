@@ -67,8 +67,6 @@ class Eagle3Config:
     @classmethod
     def read(cls, config: dict[str, Any]) -> Eagle3Config:
         """Or say what in it is wrong, or not wholly understood."""
-        if not is_eagle3(config):
-            raise UnsupportedModelError("it has no draft_vocab_size, so it is not EAGLE-3; EAGLE-1 and 2 don't load")
         inner, eagle = _section(config, "transformer_layer_config"), _section(config, "eagle_config")
         settings = {key: value for part in (inner, eagle, config) for key, value in part.items() if value is not None}
         _check_layout(settings)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foredraft.candidates.head.eagle3_config import Eagle3Config
+from foredraft.candidates.head.file import read_config
 from foredraft.engine.backend import Backend
 from foredraft.engine.errors import InputError, UnsupportedModelError
 
@@ -29,11 +28,11 @@ _CONVERT = (
 class Eagle3File:
     """Opening it checks all but the weights' values. Tensors go by their names inside the one layer."""
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         with self._named():
-            self.config = Eagle3Config.read(self._settings())
+            self.config = Eagle3Config.read(read_config(folder))
             self._check_tensors(self._list_tensors())
             self.tokens = self._tokens()
             """For each row of its output layer, the target's token."""
@@ -71,25 +70,14 @@ class Eagle3File:
         except InputError as error:
             raise type(error)(f"cannot use the EAGLE-3 head in {self.folder}: {error}") from None
 
-    def _settings(self) -> dict[str, Any]:
-        try:
-            settings = json.loads((self.folder / "config.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"its config.json can't be read ({error}); download it again") from None
-        if not isinstance(settings, dict):
-            raise InputError("its config.json is not a JSON object; download it again")
-        return settings
-
     def _list_tensors(self) -> dict[str, tuple[str, list[int]]]:
         """Each one's type and shape."""
         paths = list(self.folder.glob("model.safetensors")) or sorted(self.folder.glob("model-*-of-*.safetensors"))
-        if not paths and (self.folder / "pytorch_model.bin").exists():
+        if not paths:  # the hub is never asked for a pickle, so there may be one that isn't here
             raise UnsupportedModelError(
-                "its weights are in pytorch_model.bin, and Foredraft loads no pickle. "
-                f'If you trust the file, convert it once, in that folder: python -c "{_CONVERT}"'
+                "it has no model.safetensors; download it again. Foredraft loads no pickle, so if it comes as a "
+                f'pytorch_model.bin that you trust, convert that once, in its folder: python -c "{_CONVERT}"'
             )
-        if not paths:
-            raise InputError("it has no model.safetensors; download it again")
         found = {}
         for path in paths:
             with _open(path) as tensors:

@@ -81,7 +81,10 @@ class Config:
     def load(cls, folder: Path) -> Config:
         fields = read_config(folder)
         if fields.get("format") != FORMAT:
-            raise InputError(f"{folder} holds no draft head; make one with `foredraft train`, or give an EAGLE-3 one")
+            raise InputError(
+                f"{folder} holds no draft head that Foredraft reads; "
+                "make one with `foredraft train`, or give an EAGLE-3 one (EAGLE-1 and 2 don't load)"
+            )
         if fields.get("version") != VERSION:
             raise InputError(f"{folder} has format version {fields.get('version')!r}; upgrade Foredraft to read it")
         try:

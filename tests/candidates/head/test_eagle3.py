@@ -50,7 +50,8 @@ class Watched(Eagle3Drafter):
     """Notes every row of logits of its own trees, then offers trees with two right nodes instead."""
 
     def __init__(self, folder, texts):
-        super().__init__(folder, max_tokens=4)
+        super().__init__(folder)
+        self.max_tokens = 4
         self.rows, self.knowing = [], OracleDrafter(texts, accuracy=1, depth=2)
 
     def bind(self, target):
@@ -231,14 +232,11 @@ def test_running_out_of_memory_only_costs_guesses(folder):
     assert all(request.counters.drafted for request in requests)
 
 
-def test_the_research_verifiers_get_its_distributions(folder):
-    drafter, trees = Eagle3Drafter(folder, independent=True, max_tokens=3), []
-    drafter.observe = lambda verified: trees.extend((tuple(e.request.tokens[: e.length]), e.proposed) for e in verified)
-    with torch.autocast("cpu"):  # the caller's mode is not the head's
-        run(StaticBackend(target()), drafter, PROMPTS[:1], 2, Sampling(temperature=1.0, seed=0))
-    tokens, tree = trees[1]
-    wanted = torch.stack([Oracle().logits(tokens, tree.tokens[:depth]).softmax(-1) for depth in range(3)])
-    torch.testing.assert_close(tree.dists, wanted, atol=1e-4, rtol=0)
+def test_the_callers_autocast_is_not_the_heads(folder):
+    drafter = Watched(folder, [plain(PROMPTS[0])])
+    with torch.autocast("cpu"):
+        run(StaticBackend(target()), drafter, PROMPTS[:1], 6)
+    drafter.check(Oracle())
 
 
 @pytest.mark.parametrize("spec", ["head:{}", "auto[head={}]"])

@@ -8,6 +8,7 @@ from foredraft import InputError, Target, UnsupportedModelError, check_drafter
 from foredraft.candidates.head.eagle3 import Eagle3Drafter
 from foredraft.candidates.head.eagle3_config import is_eagle3
 from foredraft.candidates.head.eagle3_file import Eagle3File
+from foredraft.candidates.head.finding import head_drafter
 from foredraft.kernels.static.backend import StaticBackend
 from tests.candidates.head.eagle3 import CONFIG, random_weights, save
 from tests.support import tiny_llama
@@ -20,17 +21,18 @@ def test_a_config_says_whether_it_is_eagle3(tmp_path):
     assert is_eagle3(CONFIG) and is_eagle3({"speculators_model_type": "eagle3"})
     assert is_eagle3(older | {"architectures": ["LlamaForCausalLMEagle3"]})
     assert not (is_eagle3(older) or is_eagle3({}) or is_eagle3({"architectures": None}))
-    with pytest.raises(UnsupportedModelError, match="EAGLE-1 and 2"):
-        Eagle3Drafter(save(tmp_path, older))
+    with pytest.raises(InputError, match="EAGLE-1 and 2"):
+        head_drafter(save(tmp_path, older))
 
 
 def test_a_pickle_is_refused_with_a_line_that_converts_it(tmp_path, monkeypatch):
     weights = random_weights(CONFIG)
     weights["norm.weight"] = weights["midlayer.hidden_norm.weight"]  # safetensors refuses shared storage
     (save(tmp_path) / "model.safetensors").unlink()
-    torch.save(weights, tmp_path / "pytorch_model.bin")
-    with pytest.raises(UnsupportedModelError, match="loads no pickle") as refusal:
-        Eagle3Drafter(tmp_path)
+    for _ in range(2):  # the first time as from the hub, where the pickle stays
+        with pytest.raises(UnsupportedModelError, match="loads no pickle") as refusal:
+            head_drafter(tmp_path)
+        torch.save(weights, tmp_path / "pytorch_model.bin")
     monkeypatch.chdir(tmp_path)
     exec(str(refusal.value).split('"')[1], {})
     assert torch.equal(Eagle3File(tmp_path)["fc.weight"], weights["fc.weight"])
@@ -103,8 +105,8 @@ def test_a_truncated_or_missing_file_is_refused(tmp_path, name):
     path = save(tmp_path) / name
     path.write_bytes(path.read_bytes()[:-9])
     for _ in range(2):
-        with pytest.raises(InputError, match=f"{name}.*download it again"):
-            Eagle3Drafter(tmp_path)
+        with pytest.raises(InputError, match=f"{name} is truncated|has no {name}"):
+            head_drafter(tmp_path)
         path.unlink(missing_ok=True)
 
 
