@@ -14,6 +14,7 @@ from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Verified
+from foredraft.files.paths import expanded
 
 # By context length: the doubt of what this request has shown, and of what others have.
 _DOUBTS = {4: (0.6, 1.5), 3: (1.0, 2.0), 2: (1.6, 2.5), 1: (4.0, 3.0)}
@@ -42,7 +43,7 @@ class RecycleDrafter(NodeDrafter):
             self._shared = SuccessorTable(self._shared.max_entries)
         self._target, self._vocab_size = target, target.backend.vocab_size
         if self._file is not None:
-            self._shared = load_table(Path(self._file).expanduser(), target, self._shared.max_entries)
+            self._shared = load_table(expanded(self._file), target, self._shared.max_entries)
 
     @property
     def contexts(self) -> int:

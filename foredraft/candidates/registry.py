@@ -19,6 +19,7 @@ from foredraft.candidates.adapter import TransformersDrafter
 from foredraft.candidates.spec import Part, parse_spec
 from foredraft.engine.drafter import CandidateGenerator, NoDrafter, Target, blame
 from foredraft.engine.errors import DrafterError, ForedraftError, InputError
+from foredraft.files.paths import expanded
 
 Draft = str | CandidateGenerator
 
@@ -143,7 +144,7 @@ def _built_in(dotted: str) -> Any:
 
 def _plugin_file(name: str) -> Path | None:
     file = name.rpartition(":")[0]
-    return Path(file).expanduser() if file.endswith(".py") else None
+    return expanded(file) if file.endswith(".py") else None
 
 
 def _from_file(path: Path, name: str) -> Any:

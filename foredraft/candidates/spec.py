@@ -6,10 +6,10 @@ import ast
 import re
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from foredraft.engine.errors import InputError
+from foredraft.files.paths import expanded
 
 _CLOSERS = {"[": "]", "(": ")"}
 _WORDS = {"true": True, "false": False, "none": None}
@@ -97,6 +97,6 @@ def _on_disk(text: str) -> bool:
     if kind not in ("model", "head"):
         path = file if (file := name.rpartition(":")[0]).endswith(".py") else ""
     try:
-        return bool(path) and Path(path).expanduser().exists()
-    except (OSError, RuntimeError):
+        return bool(path) and expanded(path).exists()
+    except OSError:
         return False

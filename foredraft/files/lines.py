@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from foredraft.engine.errors import InputError
+from foredraft.files.paths import expanded
 
 Line = tuple[int, str]
 """A line's number, from 1, and its text. Any line ending has become a newline."""
@@ -51,7 +52,7 @@ def read_text(path: str | Path) -> str:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[io.BufferedReader]:
     try:
-        stream = sys.stdin.fileno() if str(path) == "-" else Path(path).expanduser()
+        stream = sys.stdin.fileno() if str(path) == "-" else expanded(path)
         binary = open(stream, "rb", closefd=str(path) != "-")  # noqa: SIM115
     except OSError as error:
         raise InputError(f"cannot read {name_of(path)}: {error.strerror or error}") from error

@@ -15,12 +15,13 @@ from typing import Any
 
 from foredraft.engine.errors import InputError
 from foredraft.files.lines import line_error
+from foredraft.files.paths import expanded
 
 
 @contextmanager
 def atomic_write(path: str | Path) -> Iterator[Path]:
     """A temporary path to write to, which takes the place of `path` if the block succeeds."""
-    target = Path(path).expanduser()
+    target = expanded(path)
     if target.exists() and not target.is_file():  # a device or a pipe can't be replaced
         with naming(path, target):
             yield target
@@ -62,7 +63,7 @@ class Journal:
     """
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expanded(path)
         self._file: FileIO | None = None
         self._end: int | None = None  # of the last whole row, once known
         self._unended = False  # whether that row lacks its newline

@@ -67,6 +67,7 @@ def test_parameters_reach_a_built_in_drafter_and_none_adds_nothing():
         ("model:", "unknown drafter"),
         ("my.py", "did you mean my.py:Class"),
         ("absent.py:Mine", "no drafter file 'absent.py'"),
+        ("~absent.py:Mine", "no drafter file '~absent.py'"),
         ("lookup[max_ngram=3", "closing ]"),
         ("lookup[3]", "name=value"),
         ("lookup[max_ngram=1,max_ngram=2]", "twice"),

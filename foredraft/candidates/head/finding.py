@@ -16,6 +16,7 @@ from foredraft.candidates.head.eagle3_config import is_eagle3
 from foredraft.candidates.head.file import WEIGHTS, Identity, read_config
 from foredraft.engine.drafter import CandidateGenerator, Target
 from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.files.paths import expanded
 
 log = logging.getLogger("foredraft")
 
@@ -28,8 +29,7 @@ def head_drafter(name: str | Path) -> CandidateGenerator:
 
 def shelf() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    # Path.expanduser would raise for a user with no home, as in a container.
-    return Path(os.path.expanduser(os.environ.get("FOREDRAFT_HEADS") or f"{cache}/foredraft/heads"))
+    return expanded(os.environ.get("FOREDRAFT_HEADS") or f"{cache}/foredraft/heads")
 
 
 def shelve(folder: Path) -> None:
@@ -75,7 +75,7 @@ def _shelved() -> list[Path]:
 
 
 def _folder(name: str) -> Path:
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     if folder.is_file():
         raise InputError(f"{name} is a file; give the folder that holds the head")
     # Something that can only be a path never goes to the hub.
