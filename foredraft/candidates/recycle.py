@@ -53,9 +53,7 @@ class RecycleDrafter(NodeDrafter):
     def save(self, path: str | Path) -> None:
         """Write what finished requests have taught it, with any table that it started from."""
         if self._target is None:
-            raise InputError(
-                f"the drafter has met no model, so it has no table to save in {path}; use it as draft= first"
-            )
+            raise InputError(f"the drafter has met no model, so it has no table for {path}; pass it as draft= first")
         save_table(Path(path), self._shared, self._target)
 
     def guesser(self, request: Request, allowance: Allowance) -> Guesser:
