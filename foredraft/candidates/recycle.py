@@ -10,9 +10,11 @@ from foredraft.candidates.table import SuccessorTable, blend
 from foredraft.candidates.table_file import load_table, save_table
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
+from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Verified
+from foredraft.files.paths import expanded
 
 # By context length: the doubt of what this request has shown, and of what others have.
 _DOUBTS = {4: (0.6, 1.5), 3: (1.0, 2.0), 2: (1.6, 2.5), 1: (4.0, 3.0)}
@@ -32,6 +34,7 @@ class RecycleDrafter(NodeDrafter):
         self._file, self._context = table, context
         self._lengths = [length for length in _DOUBTS if length <= context]
         self._shared = SuccessorTable(max_entries)
+        self._target: Target | None = None
         self._vocab_size = 0
         self._own: dict[Request, SuccessorTable] = {}
 
@@ -40,7 +43,7 @@ class RecycleDrafter(NodeDrafter):
             self._shared = SuccessorTable(self._shared.max_entries)
         self._target, self._vocab_size = target, target.backend.vocab_size
         if self._file is not None:
-            self._shared = load_table(Path(self._file).expanduser(), target, self._shared.max_entries)
+            self._shared = load_table(expanded(self._file), target, self._shared.max_entries)
 
     @property
     def contexts(self) -> int:
@@ -49,6 +52,8 @@ class RecycleDrafter(NodeDrafter):
 
     def save(self, path: str | Path) -> None:
         """Write what finished requests have taught it, with any table that it started from."""
+        if self._target is None:
+            raise InputError(f"the drafter has met no model, so it has no table for {path}; pass it as draft= first")
         save_table(Path(path), self._shared, self._target)
 
     def guesser(self, request: Request, allowance: Allowance) -> Guesser:

@@ -143,6 +143,21 @@ def test_suffix_drafts_from_a_corpus_and_refuses_one_too_large(tmp_path):
         SuffixDrafter(tmp_path / "corpus.txt", max_entries=16).bind(target)
 
 
+def test_suffix_refuses_a_corpus_with_no_text(tmp_path):
+    (tmp_path / "corpus.jsonl").write_text('{"content": "quick brown"}\n{"text": null}\n')
+    with pytest.raises(InputError, match='has a "text"'):
+        SuffixDrafter(tmp_path / "corpus.jsonl").bind(Target(NativeBackend.from_model(tiny_llama()), byte_tokenizer()))
+
+
+@pytest.mark.parametrize(
+    ("backend", "skip", "message"),
+    [(NativeBackend.from_model, 2, "half the model's 2 layers, not 2"), (TransformersBackend, 1, "use the native one")],
+)
+def test_self_says_why_it_cannot_skip_layers(backend, skip, message):
+    with pytest.raises(InputError, match=message):
+        SelfDrafter(skip=skip).bind(Target(backend(tiny_llama())))
+
+
 def test_a_full_table_drops_what_was_updated_longest_ago():
     table = SuccessorTable(16)
     for token in range(1, 1000):
@@ -168,6 +183,17 @@ def test_a_faulty_member_is_named(tiny_folder):
         answers(tiny_folder, MergedDrafter([LookupDrafter(), Faulty()]), budget=4)
 
 
+def test_a_member_that_fails_to_release_leaves_no_cache_of_another_open(tiny_folder):
+    class Clumsy(LookupDrafter):
+        def release(self, request):
+            raise KeyError
+
+    model = Target(NativeBackend.from_model(tiny_llama()))
+    with pytest.raises(DrafterError, match="lookup failed in release"):
+        answers(tiny_folder, MergedDrafter([Clumsy(), ModelDrafter(model), Clumsy()]), budget=4)
+    assert model.backend.pages_in_use == 0
+
+
 def test_a_costly_drafter_is_asked_only_when_the_cheap_ones_are_unsure():
     backend, costly = NativeBackend.from_model(tiny_llama()), SelfDrafter()
     drafter = MergedDrafter([SuffixDrafter(), costly])
@@ -185,6 +211,18 @@ def test_auto_keeps_to_its_memory_bound(monkeypatch):
         drafter = auto.AutoDrafter(max_copy_mb=bound)
         drafter.bind(Target(NativeBackend.from_model(tiny_llama())))
         assert [member.name for member in drafter.members] == names
+
+
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
+def test_auto_knows_the_size_of_its_copy_before_making_it(monkeypatch, dtype):
+    monkeypatch.setattr(auto, "_SMALLEST_FOR_SELF", 0)
+    backend = NativeBackend.from_model(tiny_llama(hidden_size=64, intermediate_size=96).bfloat16())
+    backend = backend if dtype == "auto" else backend.low_bit_copy(dtype)
+    drafter, megabytes = auto.AutoDrafter(), backend.low_bit_copy("int4").weight_bytes / 1e6
+    for share, copied in [(0.8, False), (1.2, True)]:
+        drafter.max_copy_mb = share * megabytes
+        drafter.bind(Target(backend))
+        assert (drafter.members[-1].name == "self") == copied
 
 
 def test_an_independent_chain_carries_the_distributions_that_it_was_drawn_from():

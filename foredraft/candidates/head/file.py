@@ -22,7 +22,8 @@ FORMAT, VERSION = "foredraft-head", 1
 CONFIG, WEIGHTS = "config.json", "head.safetensors"
 
 _PROBE = (1017, 282, 4391, 30, 198, 504, 2776, 314)  # any tokens would do, but stored heads hold the answer to these
-_ALIKE, _ALIKE_IN_LOW_BITS = 0.1, 0.6
+_ALIKE = 0.1
+_ALIKE_IN_LOW_BITS = 0.6  # for int8 too, which is what a GGUF file of most coarser types is loaded as
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,16 @@ class Config:
     def load(cls, folder: Path) -> Config:
         fields = read_config(folder)
         if fields.get("format") != FORMAT:
-            raise InputError(f"{folder} holds no draft head; make one with `foredraft train`, or give an EAGLE-3 one")
+            raise InputError(
+                f"{folder} holds no draft head that Foredraft reads; "
+                "make one with `foredraft train`, or give an EAGLE-3 one (EAGLE-1 and 2 don't load)"
+            )
         if fields.get("version") != VERSION:
             raise InputError(f"{folder} has format version {fields.get('version')!r}; upgrade Foredraft to read it")
         try:
             config = cls(Identity(**fields["target"]), Sizes(**fields["sizes"]))
-            sizes, probe = vars(config.sizes).values(), torch.tensor(config.target.probe, dtype=torch.float32)
-            if all(type(size) is int and 0 < size < 1 << 24 for size in sizes) and probe.shape == (
-                config.sizes.hidden,
-            ):
+            sound = all(type(size) is int and 0 < size < 1 << 24 for size in vars(config.sizes).values())
+            if sound and torch.tensor(config.target.probe, dtype=torch.float32).shape == (config.sizes.hidden,):
                 return config
         except (KeyError, TypeError, ValueError):
             pass
