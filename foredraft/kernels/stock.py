@@ -17,7 +17,7 @@ from foredraft.kernels.llama import LlamaShape
 
 _PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, nn.SiLU)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+_EXACT_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 
 
 def stock_shape(model: Any) -> LlamaShape:
@@ -36,22 +36,30 @@ def stock_shape(model: Any) -> LlamaShape:
         raise UnsupportedModelError(f"its attention is {attention!r}")
     if model.training and any(getattr(model.config, name, 0) for name in ("attention_dropout", "resid_pdrop")):
         raise UnsupportedModelError("it is in training mode, with dropout")
+    if (function := sys.modules[home].ALL_ATTENTION_FUNCTIONS.get(attention)) and not _is_original(function):
+        raise UnsupportedModelError(f"transformers' {attention} attention has been replaced")
     for name in ("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"):
         if not _is_original(getattr(sys.modules[home], name, None)):
             raise UnsupportedModelError(f"transformers' {name} has been replaced")
     for name, module in model.named_modules():
         _check_module(name or "the model", module, home)
     _check_parts(model, shape)
-    # A model cast to 16 bits has rounded frequencies; the config's exact ones are used then.
-    rotary = model.model.rotary_emb
-    held = rotary.inv_freq
-    if held.is_cpu and held.dtype == torch.float32 and held.shape == shape.inv_freq.shape:
-        return replace(shape, inv_freq=held.detach().clone(), rope_scale=float(rotary.attention_scaling))
-    return shape
+    return _with_own_rope(shape, model.model.rotary_emb)
 
 
 def tensors_of(model: Any) -> dict[str, Tensor]:
     return {name: parameter.detach() for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def _with_own_rope(shape: LlamaShape, rotary: Any) -> LlamaShape:
+    """The rotary module is what the model obeys, and it or the config may have been edited since it was built."""
+    held, exact = rotary.inv_freq.detach(), shape.inv_freq
+    if held.shape != exact.shape:
+        raise UnsupportedModelError(f"it has {held.numel()} rotary frequencies, and its config {len(exact)}")
+    # Where they differ only by a cast of the model to 16 bits, the exact ones are better.
+    edited = not held.is_meta and not torch.equal(held.cpu(), exact.to(held.dtype))
+    inv_freq = held.to("cpu", torch.float32, copy=True) if edited else exact
+    return replace(shape, inv_freq=inv_freq, rope_scale=float(rotary.attention_scaling))
 
 
 def _is_original(function: Any) -> bool:

@@ -88,8 +88,7 @@ class StaticBackend(Backend):
             final, states = self._states(lanes, [feed.outputs for feed in feeds], tuple(layers))
             logits = self.kernels.linear(final, self.weights.head).float()
             output = Output(logits, final.float() if hidden else None, states)
-            if self.device.type != "cpu":
-                torch.accelerator.synchronize(self.device)
+            self._wait()
         for feed, cache, lane in zip(feeds, caches, lanes, strict=True):
             cache.slots, cache.parents, cache.length = lane.slots, lane.parents, cache.length + len(feed.tokens)
         return output
@@ -156,6 +155,12 @@ class StaticBackend(Backend):
         if self.tuning.graph and bucket.recurs:
             return self.graphs.run((bucket, taps), plan, step)
         return step(plan.to(self.device))
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":  # CUDA forbids a wait for the whole device while any thread captures
+            torch.cuda.current_stream(self.device).synchronize()
+        elif self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     def _check_tokens(self, rows: list[list[int]]) -> None:
         """On a GPU a bad index is an assertion that kills the whole process's context."""

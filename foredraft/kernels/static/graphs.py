@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import threading
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from foredraft.kernels.static.model import run_layer
 
 Replay = Callable[[], None]
+
+_capture_lock = threading.Lock()
 
 
 class Graphs:
@@ -46,14 +51,38 @@ class Graphs:
     def _capture_cuda(self, step: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
         self._cuda = self._cuda or (torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device))
         memory, stream = self._cuda
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # libraries set themselves up on a first call, which can't be captured
-        torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
-            output = step()
+        with _side_stream(stream):
+            step()  # libraries set themselves up on a first call, which can't be captured
+            with _undisturbed(), torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
+                output = step()
         return graph.replay, output
+
+
+@contextmanager
+def _side_stream(stream: Any) -> Iterator[None]:
+    """Work on `stream`, in order with the caller's. That holds after a failure too, whereas
+    `torch.cuda.graph` stays on its stream if the capture can't be ended."""
+    callers = torch.cuda.current_stream()
+    stream.wait_stream(callers)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        callers.wait_stream(stream)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A process may have one capture under way, and the collector could spoil it by destroying a dead graph."""
+    with _capture_lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class _Tape(TorchDispatchMode):

@@ -24,6 +24,7 @@ TRASH = 1
 _RESERVED = 2
 _FIRST_BYTES = 1 << 30
 _FIRST_TOKENS = 1 << 15
+_FEWEST_TOKENS = 256
 
 
 class Pool:
@@ -38,7 +39,9 @@ class Pool:
         self._users = np.ones(_RESERVED, np.int32)
         self._free: list[int] = []
         self._strained = False
-        self._resize(self._first)
+        if not self._try_resize(self._first):  # a nearly full device may still have room for short texts
+            self._first = min(self._first, _FEWEST_TOKENS)
+            self._resize(self._first)
 
     @property
     def capacity(self) -> int:

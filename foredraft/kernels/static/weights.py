@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from foredraft.engine.errors import UnsupportedModelError
 from foredraft.kernels.llama import LlamaShape
 from foredraft.kernels.stock import stock_shape
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Linear(NamedTuple):
@@ -80,11 +77,8 @@ def _linear(module: Any) -> Linear:
 def _check_placement(parameters: list[Tensor], inv_freq: Tensor) -> None:
     if len(devices := {str(tensor.device) for tensor in [*parameters, inv_freq]}) > 1:
         raise UnsupportedModelError(f"its weights are spread over {', '.join(sorted(devices))}")
-    dtypes = {parameter.dtype for parameter in parameters}
-    if len(dtypes) > 1 or parameters[0].dtype not in _DTYPES:
-        raise UnsupportedModelError(f"its weights are {' and '.join(sorted(map(str, dtypes)))}")
-    if any(type(parameter) is not nn.Parameter for parameter in parameters):
-        raise UnsupportedModelError("its weights are quantised or sharded")
+    if len(dtypes := {str(parameter.dtype) for parameter in parameters}) > 1:
+        raise UnsupportedModelError(f"its weights are {' and '.join(sorted(dtypes))}")
 
 
 def _tensors(item: Any) -> Iterator[Tensor]:

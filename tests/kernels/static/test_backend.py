@@ -4,12 +4,15 @@ import weakref
 
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import foredraft
 from foredraft.engine.backend import Feed
 from foredraft.engine.errors import InputError, ModelError, UnsupportedModelError
 from foredraft.kernels.static import backend as backend_module
 from foredraft.kernels.static.backend import StaticBackend
+from foredraft.kernels.stock import stock_shape
+from foredraft.kernels.transformers.compat import CACHE
 from foredraft.lab.check_trials import same_logits, same_tokens, walk_caches
 from tests.support import random_tree, tiny_llama
 
@@ -63,7 +66,7 @@ def test_replay_equals_eager_though_the_pool_moves():
 
 def test_a_cache_goes_to_and_from_transformers():
     model, tokens = tiny_llama(), [4, 9, 16, 25]
-    layers = model(torch.tensor([tokens])).past_key_values.layers
+    layers = model(torch.tensor([tokens]))[CACHE].layers
     keys, values = torch.cat([layer.keys for layer in layers]), torch.cat([layer.values for layer in layers])
     backend = StaticBackend(model)
     backend.write_cache(cache := backend.open(), keys, values)
@@ -125,6 +128,27 @@ def test_an_altered_model_is_refused(spoil, message):
         StaticBackend(model)
 
 
+def test_a_replaced_attention_function_is_refused(monkeypatch):
+    model = tiny_llama()
+    monkeypatch.setattr(ALL_ATTENTION_FUNCTIONS, "_local_mapping", {"sdpa": lambda *args, **kwargs: None})
+    with pytest.raises(UnsupportedModelError, match="sdpa attention has been replaced"):
+        StaticBackend(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_rotary_module_counts_where_it_and_the_config_disagree(dtype):
+    model = tiny_llama()
+    exact, rotary = model.model.rotary_emb.inv_freq.clone(), model.to(dtype).model.rotary_emb
+    assert torch.equal(stock_shape(model).inv_freq, exact)
+    rotary.inv_freq /= 4
+    model.config.rope_parameters = YARN
+    shape = stock_shape(model)
+    assert torch.equal(shape.inv_freq, rotary.inv_freq.float()) and shape.rope_scale == 1
+    rotary.inv_freq = rotary.inv_freq[:3]
+    with pytest.raises(UnsupportedModelError, match="3 rotary frequencies"):
+        stock_shape(model)
+
+
 def test_bad_input_is_refused_on_the_host(monkeypatch):
     backend = StaticBackend(tiny_llama())
     with pytest.raises(InputError, match="token 259"):
@@ -166,6 +190,20 @@ def test_out_of_memory_frees_the_prefix_cache_then_fails_clearly_and_recovers(ti
         engine.generate(list(range(3, 200)), **options)
     assert (engine.backend.pool.in_use, engine.backend.pool.capacity) == (0, 16)
     assert engine.generate(second, **options).tokens == wanted
+
+
+def test_on_a_nearly_full_device_the_pool_starts_small(monkeypatch):
+    new_empty = torch.Tensor.new_empty
+
+    def limited(tensor, *size):
+        if size[0] > 1000:
+            raise torch.OutOfMemoryError("out of memory")
+        return new_empty(tensor, *size)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", limited)
+    backend = StaticBackend(model := tiny_llama())
+    assert backend.pool.capacity == 256
+    torch.testing.assert_close(backend.forward([Feed(backend.open(), [3, 4])]).logits[0], truth(model, [3, 4]))
 
 
 def test_out_of_memory_inside_a_step_leaves_the_caches_as_they_were(monkeypatch):

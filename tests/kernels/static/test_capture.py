@@ -1,6 +1,7 @@
 """What a step must be like for a device to capture it, shown without a device."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -81,15 +82,19 @@ def test_a_tape_refuses_what_a_cuda_graph_would():
         Graphs(torch.device("cpu")).run(Bucket(1, 1, 1), torch.ones(1), lambda plan: plan * plan.item())
 
 
-def test_cuda_capture_warms_up_first_and_shares_one_memory_pool(monkeypatch):
-    """torch.cuda is a mock with the real signatures: this shows the order of calls, and no more."""
-    events = []
+@pytest.fixture
+def mock_cuda(monkeypatch):
+    """torch.cuda as a mock with the real signatures: it shows the order of calls, and no more."""
     for name in ("graph_pool_handle", "current_stream", "stream", "graph"):
         monkeypatch.setattr(
             torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name), return_value=mock.MagicMock())
         )
     for name in ("Stream", "CUDAGraph"):
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
+
+
+def test_cuda_capture_warms_up_first_and_shares_one_memory_pool(mock_cuda):
+    events = []
     torch.cuda.graph.return_value.__enter__.side_effect = lambda: events.append("capture")
     graphs = Graphs(torch.device("cuda", 0))
     for _ in range(2):
@@ -97,6 +102,16 @@ def test_cuda_capture_warms_up_first_and_shares_one_memory_pool(monkeypatch):
     assert events == ["step", "capture", "step"] * 2
     assert (replay, output) == (torch.cuda.CUDAGraph().replay, 6)
     assert torch.cuda.graph_pool_handle.call_count == 1
+
+
+def test_a_capture_runs_without_the_collector_and_a_failed_one_leaves_its_stream(mock_cuda):
+    collecting = []
+    torch.cuda.graph.return_value.__exit__.side_effect = RuntimeError("the capture was invalidated")
+    with pytest.raises(RuntimeError, match="invalidated"):
+        Graphs(torch.device("cuda", 0))._capture_cuda(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [True, False] and gc.isenabled()
+    assert torch.cuda.stream.return_value.__exit__.call_args.args[-3] is RuntimeError
+    torch.cuda.current_stream().wait_stream.assert_called_once_with(torch.cuda.Stream())
 
 
 def test_the_whole_step_traces_as_one_graph():

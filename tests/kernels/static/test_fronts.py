@@ -7,6 +7,7 @@ import foredraft
 from foredraft.candidates.model import ModelDrafter
 from foredraft.engine.drafter import Target
 from foredraft.kernels.static.backend import StaticBackend
+from foredraft.kernels.transformers.compat import CACHE
 from tests.support import byte_tokenizer, tiny_llama
 
 
@@ -34,4 +35,4 @@ def test_the_drop_in_gives_generates_tokens_and_cache(settings):
     torch.manual_seed(0)
     output = foredraft.generate(model, ids, backend="static", **settings)
     assert torch.equal(output.sequences, wanted.sequences)
-    torch.testing.assert_close(output.past_key_values.layers[1].keys, wanted.past_key_values.layers[1].keys)
+    torch.testing.assert_close(output[CACHE].layers[1].keys, wanted[CACHE].layers[1].keys)
