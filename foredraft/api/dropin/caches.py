@@ -25,7 +25,7 @@ def adopt(call: Call, past: Any, row: int, backend: Any) -> Cache:
             cross = [(layer.keys[row], layer.values[row]) for layer in crossed]
             backend.write_cache(cache, keys, values, offset=call.offsets[row], cross=cross)
         else:
-            backend.write_cache(cache, torch.stack(keys).float(), torch.stack(values).float())
+            backend.write_cache(cache, torch.stack(keys), torch.stack(values))
     except BaseException:
         backend.close(cache)
         raise

@@ -22,7 +22,7 @@ from foredraft.api.dropin.parts import Plan, kept, parts_for
 from foredraft.api.dropin.routes import obstacle
 from foredraft.candidates.model import ModelDrafter
 from foredraft.candidates.registry import Draft, check_spec
-from foredraft.engine.budget import FixedBudget
+from foredraft.engine.budget import check_budget
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.errors import InputError
 from foredraft.kernels.transformers import compat
@@ -112,11 +112,11 @@ def speculate(
             attempt.excuse("beam search is not drafted")
             prepared |= {"generation_config": generation_config, "synced_gpus": bool(withheld.get("synced_gpus"))}
             return compat.beam_decode(model, input_ids, **prepared, **model_kwargs)
-        given = {"generation_config": generation_config, "assistant_model": withheld.get("assistant_model")}
-        arguments = spellings.Arguments(model, given)
+        arguments = spellings.Arguments(model, withheld | {"generation_config": generation_config})
         if special := spellings.special_assistant(arguments) if mode in _DRAFTED_MODES else mode:
             raise InputError(f"custom_generate=foredraft.speculate can't do {special}; use foredraft.generate")
-        attempt.plan = spellings.translate(arguments, Plan(**options), chosen=draft is not None)
+        plan = Plan(**options, tokenizer=withheld.get("tokenizer"))
+        attempt.plan = spellings.translate(arguments, plan, chosen=draft is not None)
         rest = bool(withheld.get("synced_gpus")), withheld.get("streamer"), inputs_tensor, model_kwargs
         return attempt.decode(model, input_ids, *prepared.values(), generation_config, *rest)
     finally:
@@ -279,4 +279,4 @@ def _check_options(options: dict[str, Any]) -> None:
     if options.get("backend", "auto") not in BACKENDS:
         raise InputError(f"unknown backend {options['backend']!r}; choose from {', '.join(BACKENDS)}")
     if options.get("budget") is not None:
-        FixedBudget(options["budget"])
+        check_budget(options["budget"])

@@ -69,8 +69,8 @@ class Foresight:
             self._noises.popleft()
             self._first += 1
         if not self._noises:
-            devices = torch if device.type == "cpu" else torch.get_device_module(device)
-            state = torch.get_rng_state() if device.type == "cpu" else devices.get_rng_state(device)
+            on_cpu = device.type == "cpu"
+            state = torch.get_rng_state() if on_cpu else torch.get_device_module(device).get_rng_state(device)
             self._first, self._stream = due, torch.Generator(device).set_state(state)
         while len(self._noises) <= max(column - due, 0):
             noise = torch.empty(len(self.call.input_ids), size, dtype=torch.float32, device=device)

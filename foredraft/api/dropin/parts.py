@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -38,14 +38,28 @@ class Plan:
     """Larger batches are not drafted."""
 
 
+class _Key(NamedTuple):
+    draft: Hashable
+    backend: str
+    budget: int | None
+
+
 @dataclass
 class Kept:
     counters: GenerationCounters | None = None
     told: set[str] = field(default_factory=set)
     """The reasons for not drafting that have been logged as warnings."""
-    parts: dict[Hashable, Parts] = field(default_factory=dict)  # the most recently used last
-    drafts: dict[Hashable, Any] = field(default_factory=dict)  # the objects behind the ids in those keys
+    parts: dict[_Key, Parts] = field(default_factory=dict)  # the most recently used last
+    drafts: dict[_Key, Any] = field(default_factory=dict)  # the objects behind the ids in those keys
     lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def drop_superseded(self, backend: Backend, asked_for: str) -> None:
+        """Forget the parts whose backend has given way to `backend`, since they hold on to old weights."""
+        self.parts = {
+            key: parts
+            for key, parts in self.parts.items()
+            if parts.backend is backend or (key.backend != asked_for and parts.backend.name != backend.name)
+        }
 
 
 _kept: WeakKeyDictionary[Any, Kept] = WeakKeyDictionary()
@@ -58,13 +72,12 @@ def kept(model: Any) -> Kept:
 
 def parts_for(model: Any, plan: Plan, device: torch.device) -> Parts:
     state, given = kept(model), not plan.recipe and not isinstance(plan.draft, str)
-    key = (plan.recipe[0] if plan.recipe else id(plan.draft) if given else plan.draft), plan.backend, plan.budget
+    key = _Key(plan.recipe[0] if plan.recipe else id(plan.draft) if given else plan.draft, plan.backend, plan.budget)
     with state.lock:
         backend, _ = cached_backend(model, plan.backend)
         parts = state.parts.pop(key, None)
+        state.drop_superseded(backend, plan.backend)
         if parts is None or parts.backend is not backend or (given and _last_bound.get(id(plan.draft)) is not backend):
-            if parts:  # the weights have changed, and every drafter that holds the old ones must go
-                state.parts = {k: other for k, other in state.parts.items() if other.backend is not parts.backend}
             home = str(getattr(backend, "device", "cpu"))
             target = as_target(backend, plan.tokenizer, model.name_or_path, device=home)
             with random_state_kept(device), backend.lock:

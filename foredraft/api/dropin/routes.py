@@ -54,14 +54,9 @@ def _in_model(call: Call) -> str | None:
         return "transformers' decoding loop has been replaced"
     if compat.is_compiled(model):
         return "the model is compiled"
-    if model.training and (_checkpoints(model) or _drops_out(model)):
+    if model.training and (compat.is_checkpointing(model) or _drops_out(model)):
         return "the model is in training mode, with dropout or gradient checkpointing"
     return None
-
-
-def _checkpoints(model: Any) -> bool:
-    renamed = hasattr(model, "is_activation_checkpointing")  # the older name then warns
-    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing
 
 
 def _drops_out(model: Any) -> bool:

@@ -74,8 +74,13 @@ def is_compiled(model: Any) -> bool:
     return hasattr(model.forward, "_torchdynamo_orig_callable") or model._compiled_call_impl is not None
 
 
+def is_checkpointing(model: Any) -> bool:
+    renamed = hasattr(model, "is_activation_checkpointing")  # the older name then warns
+    return model.is_activation_checkpointing if renamed else model.is_gradient_checkpointing
+
+
 def decoding_kernels(model: Any) -> Any:
-    """A context in which a mixture of experts uses the kernels that `generate` decodes with."""
+    """A context in which a mixture of experts uses the kernels that `generate` decodes with, where those differ."""
     return getattr(model, "_optimize_model_for_decode", nullcontext)()
 
 
@@ -91,8 +96,11 @@ def withheld_arguments() -> dict[str, Any]:
     frame: Any = sys._getframe(1)
     while frame and not (frame.f_code.co_name == "generate" and "decoding_method" in frame.f_locals):
         frame = frame.f_back
-    names = ("streamer", "assistant_model", "synced_gpus")
-    return {name: frame.f_locals.get(name) for name in names} if frame else {}
+    if not frame:
+        return {}
+    withheld = {name: frame.f_locals.get(name) for name in ("streamer", "assistant_model", "synced_gpus")}
+    given = frame.f_back.f_locals.get("kwargs", {})  # its decorator's, since it has popped these from its own
+    return withheld | {name: given.get(name) for name in ("tokenizer", "assistant_tokenizer")}
 
 
 _decoder: ContextVar[Callable[..., Any] | None] = ContextVar("decoder", default=None)

@@ -288,6 +288,24 @@ def test_packed_weights_are_kept_and_follow_updates_through_data(model):
     assert torch.equal(after, model.generate(**PROMPT)) and not torch.equal(after, before)
 
 
+def test_old_packed_weights_are_freed_whichever_drafter_comes_next(model):
+    foredraft.generate(model, **PROMPT, draft="lookup")
+    old = weakref.ref(cached_backend(model)[0])
+    model.lm_head.weight.data.mul_(-1)
+    foredraft.generate(model, **PROMPT, draft="none")
+    gc.collect()
+    assert old() is None
+
+
+def test_a_drafter_that_has_served_another_model_displaces_no_other(model):
+    drafter, other = GarbageDrafter(), zoo.build("llama")
+    foredraft.generate(model, **PROMPT)
+    (default,) = kept(model).parts.values()
+    for each in (model, other, model):
+        foredraft.generate(each, **PROMPT, draft=drafter)
+    assert default in kept(model).parts.values()
+
+
 def test_a_hook_sends_the_model_to_the_transformers_backend(model):
     foredraft.generate(model, **PROMPT)
     with model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: -output):

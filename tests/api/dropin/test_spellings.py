@@ -5,6 +5,7 @@ from transformers import GenerationConfig
 
 import foredraft
 from foredraft import InputError
+from foredraft.candidates.model import ModelDrafter
 from tests import zoo
 from tests.api.dropin.oracle import Knowing, inputs, plain
 from tests.support import byte_tokenizer
@@ -47,6 +48,20 @@ def test_an_assistant_may_come_with_a_tokenizer(model):
     tokenizers = {"tokenizer": byte_tokenizer(), "assistant_tokenizer": byte_tokenizer()}
     result = model.generate(**REPEATS, assistant_model=zoo.build("gpt2"), **tokenizers, budget=4)
     assert result.tolist() == ANSWER
+
+
+def test_custom_generate_shows_the_drafter_both_tokenizers(model, monkeypatch):
+    seen, tokenizers = [], {"tokenizer": byte_tokenizer(), "assistant_tokenizer": byte_tokenizer()}
+    bind = ModelDrafter.bind
+
+    def watched(drafter, target):
+        seen.extend([target.tokenizer, drafter.model.tokenizer])
+        bind(drafter, target)
+
+    monkeypatch.setattr(ModelDrafter, "bind", watched)
+    options = {"assistant_model": zoo.shared("gpt2"), "custom_generate": foredraft.speculate, "budget": 4}
+    assert model.generate(**REPEATS, **tokenizers, **options).tolist() == ANSWER
+    assert seen == list(tokenizers.values())
 
 
 def test_an_assistant_that_only_the_call_holds_lasts_for_the_call():
