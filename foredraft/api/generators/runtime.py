@@ -9,12 +9,11 @@ from torch import nn
 from foredraft.api.backends import as_target, cached_backend
 from foredraft.api.engine import DEFAULT_PREFIX_CACHE, Engine
 from foredraft.candidates.registry import Draft, check_spec, make_drafter
-from foredraft.engine.budget import FixedBudget, make_budget
+from foredraft.engine.budget import FixedBudget, check_budget, make_budget
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
 from foredraft.engine.loop import Loop
 from foredraft.engine.prefix_cache import PrefixCache
-from foredraft.engine.sampler import require_count
 
 
 class Runtime:
@@ -29,7 +28,7 @@ class Runtime:
         if draft is not None:
             check_spec(draft)
         if budget is not None:
-            require_count("budget", budget, 0)
+            check_budget(budget)
         self._model, self._draft, self._nodes, self._backend = model, draft, budget, backend
         self._target: Target | None = None
         self._prefixes: PrefixCache | None = None

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from foredraft.api.checkpoint import Checkpoint, reading
+from foredraft.api.devices import find_device
 from foredraft.api.engine import Engine, load
 from foredraft.api.generators.runtime import is_encoder_decoder, torch_model
 from foredraft.api.predictor.adapter import AdapterScorer, BlockCausalAdapter
 from foredraft.api.predictor.causal import CausalScorer
 from foredraft.api.predictor.masked import MaskedScorer, is_masked
 from foredraft.api.predictor.scorer import Scorer
-from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.engine.errors import InputError, ModelError, UnsupportedModelError
 
 
 def make_scorer(model: Any, tokenizer: Any, backend: str | None, autocast: bool) -> tuple[Scorer, nn.Module | None]:
@@ -68,11 +69,13 @@ def load_for_scoring(model: str, *, autocast: bool = False, **options: Any) -> t
     _only_transformers(backend, "a masked model")
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise InputError(f"a masked model's dtype is auto, float32, bfloat16 or float16, not {dtype!r}")
+    place = find_device(device)
     if options.get("threads"):
         torch.set_num_threads(options["threads"])
-    with reading(checkpoint.name, f"it must be a masked language model with safetensors weights, on device {device}"):
+    with reading(checkpoint.name, "it must be a masked language model with safetensors weights"):
         masked, report = AutoModelForMaskedLM.from_pretrained(
             checkpoint.name,
+            revision=checkpoint.commit,
             dtype="float32" if dtype == "auto" else dtype,
             use_safetensors=True,
             trust_remote_code=checkpoint.trust_remote_code,
@@ -80,7 +83,10 @@ def load_for_scoring(model: str, *, autocast: bool = False, **options: Any) -> t
         )
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
             raise InputError(f"{model} has no weights for {missing[0]}; give a checkpoint with a language model head")
-        return masked.to(device), checkpoint.tokenizer()
+    try:
+        return masked.to(place), checkpoint.tokenizer()
+    except torch.OutOfMemoryError:
+        raise ModelError(f"{model} doesn't fit in {place}'s memory; use a smaller model or dtype") from None
 
 
 def _only_transformers(backend: str, what: str) -> None:

@@ -199,6 +199,7 @@ def test_max_seq_len_bounds_each_row(model):
         {"step_processors": [3]},
         {"draft": "nonsense"},
         {"budget": -1},
+        {"budget": 1025},
         {"max_new_tokens": 8},
     ],
 )

@@ -8,6 +8,7 @@ import transformers
 import foredraft
 from examples.block_causal import Adapter, BlockCausalModel
 from foredraft.api.predictor import Predictor
+from foredraft.api.predictor.kinds import load_for_scoring
 from foredraft.engine.errors import InputError, ModelError
 from tests import zoo
 from tests.support import REAL_MODEL, byte_tokenizer, tiny_llama
@@ -317,3 +318,9 @@ def test_what_cannot_be_scored_is_refused():
     model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(ModelError, match="NaN for sequence 'x'"):
         list(Predictor(model, tokenizer, progress=False).predict(["AB"], ["x"]))
+
+
+def test_a_masked_model_for_an_absent_device_is_refused_before_it_loads(tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"no device 'cuda:99'.*choose from cpu"):
+        load_for_scoring(str(tmp_path), device="cuda:99")
