@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from foredraft.api.backends import as_target
 from foredraft.api.engine import DEFAULT_PREFIX_CACHE, Engine
-from foredraft.candidates.registry import Draft
+from foredraft.api.options import Options
+from foredraft.candidates.registry import Draft, make_drafter
 from foredraft.engine.errors import InputError
 from foredraft.kernels.external.backend import ExternalBackend
 from foredraft.kernels.external.layouts import CausalLayout
@@ -26,11 +28,16 @@ def wrap_kernel(
     prefix_cache: int = DEFAULT_PREFIX_CACHE,
 ) -> Engine:
     """An engine like that of `load`. Without a tokenizer, prompts are token ids and results have no text."""
+    Options(end_tokens=end_tokens)  # checks them
     backend = ExternalBackend(kernel, layout)
-    tokenizer = _NoTokenizer() if tokenizer is None else tokenizer
     target = as_target(backend, tokenizer, type(kernel).__name__, device=str(kernel.spec.device))
-    settings = SimpleNamespace(eos_token_id=list(end_tokens) or None)
-    return Engine(target, settings, draft=draft, budget=budget, prefix_cache=prefix_cache)
+    settings = SimpleNamespace(eos_token_id=[int(token) for token in end_tokens] or None)
+    if tokenizer is not None:
+        return Engine(target, settings, draft=draft, budget=budget, prefix_cache=prefix_cache)
+    stand_in = replace(target, tokenizer=_NoTokenizer())
+    engine = Engine(stand_in, settings, draft="none", budget=budget, prefix_cache=prefix_cache)
+    engine.target, engine.drafter = target, make_drafter(draft, target)  # drafters must see that there is none
+    return engine
 
 
 class _NoTokenizer:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foredraft.engine.backend import Backend, Cache, Feed, Output
 from foredraft.engine.errors import InputError, UnsupportedModelError
-from foredraft.engine.tree import NO_TREE, Tree
+from foredraft.engine.tree import NO_TREE, ROOT, Tree
 from foredraft.kernels.external.batch import Batch, Lane
 from foredraft.kernels.external.layouts import CausalLayout
 from foredraft.kernels.external.protocol import Kernel, KernelSpec
@@ -57,7 +57,7 @@ class ExternalBackend(Backend):
         if hidden or layers:
             raise UnsupportedModelError(f"the {self.name} backend has no hidden states; use another drafter")
         lanes = [self._lane(feed) for feed in feeds]
-        scores: dict[int, Tensor] = {}
+        scores = {index: self._run_branches(lane) for index, lane in enumerate(lanes) if self._overflows(lane)}
         for group in self._split(lanes):
             batch = Batch(self.kernel, self.layout, [lanes[index] for index in group])
             scores.update(zip(group, batch.run(), strict=True))
@@ -71,7 +71,7 @@ class ExternalBackend(Backend):
     def keep(self, cache: Any, path: Sequence[int]) -> None:
         lane, length = cache.lane, cache.length
         tokens = lane.tokens + [lane.tree.tokens[node] for node in path]
-        if lane.held and list(path) != list(range(len(path))):
+        if lane.held > length and list(path) != list(range(len(path))):
             entries = torch.tensor([*range(length), *(length + node for node in path)], device=lane.past[0].device)
             lane = replace(lane, past=[tensor.index_select(self.spec.sequence_axis, entries) for tensor in lane.past])
         self._set(cache, self._holding(lane, tokens))
@@ -105,6 +105,8 @@ class ExternalBackend(Backend):
         groups: list[list[int]] = []
         for index in sorted(range(len(lanes)), key=lambda index: -lanes[index].held):
             lane = lanes[index]
+            if self._overflows(lane):
+                continue
             if groups and len(groups[-1]) < self.spec.max_batch:
                 held = lanes[groups[-1][0]].held
                 if bool(held) == bool(lane.held) and held + lane.size - lane.held <= self.context_limit:
@@ -112,6 +114,26 @@ class ExternalBackend(Backend):
                     continue
             groups.append([index])
         return groups
+
+    def _overflows(self, lane: Lane) -> bool:
+        """Near the end of the context, a tree that is shallow enough may still have too many nodes."""
+        return bool(lane.tree) and lane.size > self.context_limit
+
+    def _run_branches(self, lane: Lane) -> Tensor:
+        """A lane's logits from a call for each leaf. Its past ends up without the nodes."""
+        tree, trunk = lane.tree, self._holding(lane, lane.tokens)
+        scored = max(lane.outputs - len(tree), 0)  # of the committed tokens
+        rows: dict[int, Tensor] = {}  # by node; the committed tokens count back from the root
+        for leaf in sorted(set(range(len(tree))) - set(tree.parents)):
+            path = [leaf]
+            while tree.parents[path[0]] != ROOT:
+                path.insert(0, tree.parents[path[0]])
+            branch = replace(trunk, tree=Tree.chain(tree.tokens[node] for node in path), outputs=scored + len(path))
+            (logits,) = Batch(self.kernel, self.layout, [branch]).run()
+            rows.update(zip([*range(-scored, 0), *path], logits, strict=True))
+        kept = self._holding(branch, lane.tokens)
+        lane.past, lane.held = kept.past, kept.held
+        return torch.stack([rows[place] for place in sorted(rows)])[len(rows) - lane.outputs :]
 
     def _holding(self, lane: Lane, tokens: list[int]) -> Lane:
         """A lane for `tokens`, with as much of the past of `lane` as is still true."""

@@ -1,3 +1,4 @@
+import random
 import re
 from pathlib import Path
 
@@ -5,13 +6,14 @@ import pytest
 import torch
 
 from foredraft.api.external import wrap_kernel
+from foredraft.engine.backend import Feed
 from foredraft.engine.errors import InputError, ModelError
 from foredraft.kernels.external.backend import ExternalBackend
 from foredraft.kernels.external.layouts import GLMLayout
 from foredraft.kernels.external.protocol import KernelSpec
 from foredraft.lab.check_trials import same_logits, same_tokens
 from tests.kernels.external.glm import GMASK, LAYOUT, MASK, START, TinyGLM
-from tests.support import OracleDrafter, byte_tokenizer, tiny_llama
+from tests.support import OracleDrafter, byte_tokenizer, random_tree, tiny_llama
 
 PROMPTS = [
     [3, MASK, 4, 5, START],
@@ -71,6 +73,50 @@ def test_padding_never_passes_the_kernels_context():
     wanted = [kernel.reference(prompt, count) for prompt, count in zip(prompts, (6, 30), strict=True)]
     engine = wrap_kernel(kernel, layout=LAYOUT, draft=OracleDrafter([prompts[1] + wanted[1]]), budget=8)
     assert [result.tokens for result in engine.generate(prompts, batch_size=2, max_new_tokens=30)] == wanted
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache": False}], ids=str)
+def test_a_wide_tree_never_passes_the_kernels_context(settings):
+    kernel, prompts = TinyGLM(**settings), [[3] * 116 + [MASK, START], [GMASK, START]]
+    wanted = [kernel.reference(prompt, count) for prompt, count in zip(prompts, (10, 12), strict=True)]
+    drafter = OracleDrafter([prompt + answer for prompt, answer in zip(prompts, wanted, strict=True)], depth=8)
+    keys, infer = [], kernel.infer
+    kernel.infer = lambda inputs: keys.append(inputs[2].shape[-1]) or infer(inputs)
+    results = wrap_kernel(kernel, layout=LAYOUT, draft=drafter, budget=16).generate(
+        prompts, batch_size=2, max_new_tokens=12
+    )
+    assert [result.tokens for result in results] == wanted
+    assert results[0].counters.accepted and max(keys) <= kernel.spec.context_limit
+
+
+def test_a_tree_that_outgrows_the_context_has_the_logits_of_one_call():
+    tree, outputs = random_tree(random.Random(0), 20, 20), []
+    for limit in (128, 16):
+        backend = ExternalBackend(TinyGLM(), LAYOUT)
+        backend.context_limit, cache = limit, backend.open()
+        feeds = [
+            Feed(cache, PROMPTS[0], tree.tokens[:4], tree.parents[:4], 5),
+            Feed(cache, (), tree.tokens[4:], tree.parents[4:], 16),
+        ]
+        logits = [backend.forward([feed]).logits for feed in feeds]
+        backend.keep(cache, [max(node for node, parent in enumerate(tree.parents) if parent == -1)])
+        outputs.append(torch.cat([*logits, backend.forward([Feed(cache, [7])]).logits]))
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+def test_end_tokens_may_be_a_tensor_and_wrong_ones_are_refused():
+    kernel = TinyGLM()
+    first = kernel.reference(PROMPTS[0], 1)
+    assert wrap_kernel(kernel, layout=LAYOUT, end_tokens=torch.tensor(first)).generate(PROMPTS[0]).tokens == first
+    with pytest.raises(InputError, match="end_tokens"):
+        wrap_kernel(kernel, layout=LAYOUT, end_tokens=2)
+
+
+def test_a_draft_model_needs_no_tokenizer_of_the_kernels(tiny_folder):
+    kernel = TinyGLM()
+    engine = wrap_kernel(kernel, layout=LAYOUT, draft=f"model:{tiny_folder}[min_confidence=0]", budget=2)
+    result = engine.generate(PROMPTS[0], max_new_tokens=6)
+    assert result.tokens == kernel.reference(PROMPTS[0], 6)
 
 
 @pytest.mark.parametrize(
