@@ -30,7 +30,6 @@ class _RecordingSelector(IndependentSelector):
     """The usual acceptance rule, which also notes logprobs for the choices that want them."""
 
     def __init__(self, owners: dict[Request, tuple[Job, Choice]]) -> None:
-        super().__init__()
         self._owners = owners
 
     def choose(self, entry: Verified, node: int) -> int:
@@ -124,6 +123,7 @@ class Batch:
         return sum(self._room.taken_by(each, ahead=True) for each in (request, *self._running)) <= self._room.limit
 
     def _requeue(self, request: Request) -> None:
+        self._owners[request][1].note_eviction()
         self._loop.cancel(request)
         request.finish_reason = None
         self._running.remove(request)
@@ -169,5 +169,5 @@ class Batch:
     def _forget(self, request: Request) -> None:
         self._loop.cancel(request)
         (self._running if request in self._running else self._queue).remove(request)
-        del self._owners[request]
-        self._metrics.record_end(request)
+        _, choice = self._owners.pop(request)
+        self._metrics.record_end(choice)

@@ -73,6 +73,22 @@ class Choice:
     """It was in a pass that failed, so it now runs with no neighbour."""
     started: bool = False
     _reported: int = 0
+    _first_hits: int | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        """An encoder-decoder model's prompt is its source."""
+        return len(self.request.source or ()) or self.request.prompt_size
+
+    @property
+    def cached_tokens(self) -> int:
+        """What the prefix cache spared at its first start. After an eviction it may find its own work there."""
+        return self.request.counters.prefix_hits if self._first_hits is None else self._first_hits
+
+    def note_eviction(self) -> None:
+        """Call it before the request's cache is closed."""
+        if self.request.cache:
+            self._first_hits = self.cached_tokens
 
     def delta(self) -> Delta:
         request = self.request

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from foredraft.engine.request import Request
 from foredraft.engine.step import Step
+from foredraft.server.job import Choice
 
 _DEPTHS = 16
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -59,8 +59,9 @@ class Metrics:
                 for counter in self._drafted[: max(entry.tree.depths())] + self._accepted[: len(entry.path)]:
                     counter.inc()
 
-    def record_end(self, request: Request) -> None:
+    def record_end(self, choice: Choice) -> None:
+        request = choice.request
         self.sequences.labels(request.finish_reason).inc()
-        self.prompt_tokens.inc(request.prompt_size)
-        self.cached_tokens.inc(min(request.counters.prefix_hits, request.prompt_size))
+        self.prompt_tokens.inc(choice.prompt_tokens)
+        self.cached_tokens.inc(choice.cached_tokens)
         self.generated_tokens.inc(len(request.tokens) - request.prompt_size)

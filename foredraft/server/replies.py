@@ -64,11 +64,11 @@ class Reply:
         raise NotImplementedError
 
     def _usage(self) -> Json:
-        requests, prediction = [choice.request for choice in self.job.choices], self.job.prediction
-        firsts = requests[:: self._body.n]  # a prompt counts once, however many samples it has
-        prompt = sum(len(request.source or ()) or request.prompt_size for request in firsts)
-        cached = sum(min(request.counters.prefix_hits, request.prompt_size) for request in firsts)
-        answers = [request.new_tokens for request in requests]
+        choices, prediction = self.job.choices, self.job.prediction
+        firsts = choices[:: self._body.n]  # a prompt counts once, however many samples it has
+        prompt = sum(choice.prompt_tokens for choice in firsts)
+        cached = sum(choice.cached_tokens for choice in firsts)
+        answers = [choice.request.new_tokens for choice in choices]
         accepted = sum(common_length(answer, prediction) for answer in answers) if prediction else 0
         return {
             "prompt_tokens": prompt,

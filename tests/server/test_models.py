@@ -34,6 +34,7 @@ def test_other_families_are_served(tmp_path, family, settings):
     with serving(engine) as server:
         answer = server.post(prompt="abc abc", seed=0, n=2, logprobs=20).json()
         assert (answer["choices"][0]["text"], answer["usage"]["prompt_tokens"]) == (expected.text, 7)
+        assert server.metric("prompt_tokens_total") == 2 * 7
         jsonschema.validate(json.loads(server.choice(**BODY, seed=0)["message"]["content"]), SCHEMA)
 
 
