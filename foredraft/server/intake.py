@@ -93,11 +93,14 @@ class Intake:
         if not text:
             return []
         with _blaming("prediction"):
-            tokens = encode(text, self.engine.tokenizer, raw=True, limit=self.context)[0]
-            if len(tokens) > self.context:
-                raise InputError(f"the prediction has {len(tokens)} tokens, past the context of {self.context}")
+            try:
+                tokens = encode(text, self.engine.tokenizer, raw=True, limit=self.context)[0]
+            except InputError as error:
+                raise InputError(str(error).replace("the prompt", "the prediction", 1)) from None
+            if (size := len(tokens)) > self.context:
+                raise InputError(f"the prediction has {size} tokens, past the context of {self.context}; shorten it")
         special = set(self.engine.tokenizer.all_special_ids)
-        return [token for token in tokens if token not in special]
+        return [token for token in tokens if token not in special and token < self.engine.backend.vocab_size]
 
     def _grammar(self, body: Generation) -> Grammar | None:
         schema = body.response_format.definition if body.response_format else None

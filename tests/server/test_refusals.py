@@ -136,6 +136,22 @@ def test_an_unforeseen_error_is_a_counted_500(load):
         assert server.metric("responses_total", status="500") == 1
 
 
+def test_a_bad_prediction_is_called_a_prediction(load):
+    with serving(load()) as server:
+        for text in ("x" * 513, "x" * 10**5, "\ud800"):
+            body = json.dumps(TEXT | {"prediction": {"type": "content", "content": text}})
+            error = error_of(server.http.post("/v1/completions", content=body, headers=JSON), 400)
+            assert error["message"].startswith("the prediction ")
+
+
+def test_a_predicted_token_that_the_model_lacks_is_not_drafted(load):
+    (engine := load()).tokenizer.add_tokens(["<new>"])
+    with serving(engine) as server:
+        forced = {"logit_bias": {str(engine.tokenizer("a")["input_ids"][0]): 100}, "max_tokens": 8}
+        assert server.post(**TEXT | forced, prediction={"type": "content", "content": "a<new>"}).status_code == 200
+        assert server.metric("drafter_faults_total") == 0
+
+
 def test_a_response_may_hold_only_so_many_logprobs(load, monkeypatch):
     monkeypatch.setattr("foredraft.server.intake.MAX_LOGPROBS", 12)
     with serving(load()) as server:
