@@ -9,14 +9,9 @@ import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from foredraft.cli.options import add_model_options, load_options
 from foredraft.cli.terminal import note, printable
-
-if TYPE_CHECKING:
-    from foredraft.api.prompts import Prompt
-    from foredraft.files.prompts import PromptRow
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,14 +27,14 @@ def run(args: Namespace) -> None:
     from tqdm import tqdm
 
     from foredraft.candidates.head.finding import shelve
-    from foredraft.files.prompts import read_prompts
+    from foredraft.lab.own_text import read_unanswered
     from foredraft.lab.train.run import train
 
     def report(seconds: float, acceptance: list[float]) -> None:
         with tqdm.external_write_mode(sys.stderr):
             note(f"after {seconds / 60:.1f} minutes of learning: {_described(acceptance)}")
 
-    prompts = [_unanswered(row) for row in read_prompts(args.input)] if args.input else []
+    prompts = read_unanswered(args.input) if args.input else []
     out, limits = args.out.expanduser(), {"minutes": args.minutes, "max_text_mb": args.max_text_mb}
     acceptance = train(load_options(args), out, prompts, **limits, progress=sys.stderr.isatty(), report=report)
     if acceptance is None:
@@ -50,14 +45,6 @@ def run(args: Namespace) -> None:
     except OSError as error:
         use = f'No link to it could be left for auto ({error.strerror}); use --draft "auto[head={out}]"'
     print(printable(f"The head is in {out}: {_described(acceptance)}.\n{use}."))
-
-
-def _unanswered(row: PromptRow) -> Prompt:
-    """A fine-tune's conversations end in answers. The model must write those, and not a second one after them."""
-    messages = list(row.messages or ())
-    while messages and messages[-1]["role"].strip().lower() == "assistant":
-        messages.pop()
-    return messages or row.prompt
 
 
 def _described(acceptance: list[float]) -> str:

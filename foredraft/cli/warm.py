@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from foredraft.cli.options import add_model_options, count, load_options
+from foredraft.cli.terminal import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,9 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from foredraft.files.prompts import read_prompts
+    from foredraft.lab.own_text import read_unanswered
     from foredraft.lab.warm import warm
 
-    prompts = [row.messages or row.turns[0] for row in read_prompts(args.input)] if args.input else []
-    entries = warm(load_options(args), args.out, args.tokens, prompts, progress=sys.stderr.isatty())
-    print(f'{entries} contexts. Use them with --draft "auto[table={args.out}]" or "recycle[table={args.out}]".')
+    out, prompts = args.out.expanduser(), read_unanswered(args.input) if args.input else []
+    contexts = warm(load_options(args), out, args.tokens, prompts, progress=sys.stderr.isatty())
+    print(printable(f'{contexts} contexts. Use them with --draft "auto[table={out}]" or "recycle[table={out}]".'))

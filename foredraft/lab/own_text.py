@@ -12,6 +12,8 @@ from itertools import count, cycle, islice
 
 from foredraft.api.engine import Engine, Options, TextRequest
 from foredraft.api.prompts import Prompt
+from foredraft.engine.errors import InputError
+from foredraft.files.prompts import read_prompts
 
 # First words steer the invented messages over many kinds of task. Model-written.
 _OPENINGS = (
@@ -27,6 +29,26 @@ _FOLLOW_UPS = (
 )  # fmt: skip
 _FOLLOW_UP_SHARE = 0.2
 _MARK = "\0"
+
+
+def read_unanswered(path: str) -> list[Prompt]:
+    """A fine-tune's conversations end in answers. The model must write those, and not a second one after them."""
+    prompts: list[Prompt] = []
+    for row in read_prompts(path):
+        messages = list(row.messages or ())
+        while messages and messages[-1]["role"].strip().lower() == "assistant":
+            messages.pop()
+        prompts.append(messages or row.prompt)
+    return prompts
+
+
+def check_prompts(engine: Engine, prompts: Sequence[Prompt]) -> None:
+    """Refuse now what would otherwise fail many minutes in."""
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            engine.request(prompt, Options())
+        except InputError as error:
+            raise InputError(f"prompt {number}: {error}") from error
 
 
 def own_text(

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from foredraft.api.engine import load
 from foredraft.api.prompts import Prompt
 from foredraft.candidates.recycle import RecycleDrafter
-from foredraft.lab.own_text import own_text
+from foredraft.lab.own_text import check_prompts, own_text
 
 _SAVE_EVERY = 120  # seconds
 
@@ -28,6 +28,7 @@ def warm(
     # Unless a budget is given, nothing is drafted: in a large batch, rows cost as much as tokens.
     options = {**options, "draft": drafter, "budget": options.get("budget") or 0}
     engine = load(**options, progress=progress)
+    check_prompts(engine, prompts)
     drafter.save(out)  # a path that can't be written fails now
     written, saved = 0, monotonic()
     try:

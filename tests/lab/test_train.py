@@ -186,6 +186,11 @@ def test_an_encoder_decoder_model_has_no_head(head, caplog):
         foredraft.generate(model, prompt, max_new_tokens=3, draft=f"head:{head}")
 
 
+def test_an_encoder_decoder_model_is_not_trained_for(capsys, tmp_path):
+    run = invoke(capsys, "train", "--model", saved(zoo.build("t5"), tmp_path / "t5"), "--out", tmp_path / "out")
+    assert run.status == 2 and "heads are for causal models" in run.last
+
+
 def edit_config(head, change):
     fields = json.loads((head / "config.json").read_text())
     change(fields)

@@ -12,10 +12,11 @@ from accelerate import Accelerator
 from tqdm.auto import tqdm
 
 from foredraft.api.devices import find_device
-from foredraft.api.engine import Engine, Options, load
+from foredraft.api.engine import load
 from foredraft.api.prompts import Prompt
 from foredraft.candidates.head.file import Identity
-from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.engine.errors import UnsupportedModelError
+from foredraft.lab.own_text import check_prompts
 from foredraft.lab.train.corpus import Recorder
 from foredraft.lab.train.training import train_head
 from foredraft.lab.train.workshop import Workshop
@@ -47,7 +48,10 @@ def train(
     with shop.claimed():
         options = options | {"device": str(device), "draft": Recorder(), "budget": 0}
         engine = load(**options, progress=progress)
-        target = _checked(engine, prompts)
+        if engine.backend.drafting == "none":
+            raise UnsupportedModelError(f"{engine.target.name} can't take guesses back, so no drafter can speed it up")
+        target = Identity.of(engine.target)
+        check_prompts(engine, prompts)
         with accelerator.main_process_first():
             target = shop.begin(target)
         shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
@@ -80,17 +84,3 @@ def _device(options: dict[str, Any]) -> torch.device | None:
         return find_device(options["device"])
     low_bit, gguf = options.get("dtype", "").startswith("int"), os.path.isfile(os.path.expanduser(options["model"]))
     return torch.device("cpu") if low_bit or gguf or options.get("backend") == "native" else None
-
-
-def _checked(engine: Engine, prompts: Sequence[Prompt]) -> Identity:
-    """Refuse now what would otherwise fail many minutes in."""
-    if engine.request([0], Options()).source is not None:
-        raise UnsupportedModelError(f"{engine.target.name} is an encoder-decoder model; heads are for causal ones")
-    if engine.backend.drafting == "none":
-        raise UnsupportedModelError(f"{engine.target.name} can't take guesses back, so no drafter can speed it up")
-    for number, prompt in enumerate(prompts, 1):
-        try:
-            engine.request(prompt, Options())
-        except InputError as error:
-            raise InputError(f"prompt {number}: {error}") from error
-    return Identity.of(engine.target)
