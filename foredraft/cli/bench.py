@@ -29,7 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--share-prefill", action="store_true", help="compute each prompt once for all sides, to save time")
     add("--verifier", choices=["rejection", "block"], help="a research rule; needs --temperature and --budget")
     add_comparison_options(parser)
-    options.add_model_options(parser, many_drafts=True)
+    options.add_model_options(parser)
+    options.add_draft_options(parser, many=True)
     options.add_sampling_options(parser)
     options.add_ray_option(parser)
     parser.set_defaults(max_new_tokens=128, seed=0)
@@ -54,7 +55,7 @@ def run(args: Namespace) -> int:
     options.check_ray_options(args)
     model = options.load_options(args)
     settings = Settings(
-        sides=make_sides(args.draft or ["auto"], model.pop("budget"), args.sweep),
+        sides=make_sides(args.drafts or ["auto"], model.pop("budget"), args.sweep),
         model=model,
         options=Options(**options.sampling_options(args), raw=args.raw),
         batch_size=args.batch_size,

@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_color_option(parser)
     options.add_sampling_options(parser)
     options.add_model_options(parser)
+    options.add_draft_options(parser)
     parser.set_defaults(max_new_tokens=1024)
 
 

@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_color_option(parser)
     options.add_sampling_options(parser)
     options.add_model_options(parser)
+    options.add_draft_options(parser)
     options.add_ray_option(parser)
 
 
@@ -59,8 +60,7 @@ def run(args: Namespace) -> None:
 
 def _check(args: Namespace) -> None:
     if args.prompt is None and args.input is None:
-        hint = f"; {args.ray!r} was taken as the address of --ray" if args.ray not in (None, "local") else ""
-        raise InputError(f"give a PROMPT or --input FILE{hint}")
+        raise InputError(f"give a PROMPT or --input FILE{options.ray_hint(args)}")
     if args.prompt is not None and args.input is not None:
         raise InputError("give a PROMPT or --input FILE, not both")
     if args.color and (args.json or args.output or args.ray or args.batch_size > 1):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_LOAD = ("model", "budget", "backend", "device", "dtype", "threads", "trust_remote_code")
+_LOAD = ("model", "draft", "budget", "backend", "device", "dtype", "threads", "trust_remote_code")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop")
 
 
@@ -29,27 +29,32 @@ def count(least: int) -> Callable[[str], int]:
     return parse
 
 
-def add_model_options(
-    parser: ArgumentParser, many_drafts: bool = False, drafts: bool = True, device: str = "cpu"
-) -> None:
-    """With `many_drafts`, `args.draft` is a list, or None if the flag is absent. Without `drafts` it is None."""
+def add_model_options(parser: ArgumentParser, device: str = "cpu") -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name, a folder or a GGUF file (default: %(default)s)")
-    specs = "auto, none, lookup, suffix, recycle, self, model:NAME, head:DIR or FILE.py:Class; + joins several"
-    if many_drafts:
-        add("--draft", metavar="SPEC", action="extend", nargs="+", help=f"the drafters to compare: {specs}")
-    elif drafts:
-        add("--draft", metavar="SPEC", default="auto", help=f"{specs} (default: auto)")
-    if drafts:
-        add("--budget", metavar="N", type=count(0), help="nodes to verify a step (default: by measured cost)")
-    else:
-        parser.set_defaults(draft=None, budget=None)
     add("--backend", default="auto", help="auto, native, transformers, static or onnx (default: auto)")
     add("--device", default=device, help="cpu, cuda, cuda:1, mps, ... (default: %(default)s)")
     add("--dtype", default="auto", help="auto, float32, bfloat16, float16, int8 or int4 (default: auto)")
     add("--threads", metavar="N", type=count(1), help="CPU threads (default: the cores that the process may use)")
     add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     add("--verbose", action="store_true", help="say why a backend was passed over, and show libraries' messages")
+
+
+def add_draft_options(parser: ArgumentParser, *, many: bool = False) -> None:
+    """With `many`, the specs are in `args.drafts`, which is None if there are none."""
+    add = parser.add_argument_group("drafting").add_argument
+    specs = "auto, none, lookup, suffix, recycle, self, model:NAME, head:DIR or FILE.py:Class; + joins several"
+    if many:
+        text = f"the drafters to compare: {specs} (default: auto)"
+        add("--draft", dest="drafts", metavar="SPEC", action="extend", nargs="+", help=text)
+    else:
+        add("--draft", metavar="SPEC", default="auto", help=f"{specs} (default: auto)")
+    add("--budget", metavar="N", type=count(0), help="nodes to verify a step (default: by measured cost)")
+
+
+def add_ignored_option(parser: ArgumentParser, flag: str, metavar: str) -> None:
+    """A shared flag that means nothing to this command. It is taken, so that one list of flags serves several."""
+    parser.add_argument(flag, dest="ignored", metavar=metavar, help="has no effect on this command")
 
 
 def add_sampling_options(parser: ArgumentParser) -> None:
@@ -85,10 +90,14 @@ def check_ray_options(args: Namespace) -> None:
         raise InputError("--workers counts Ray's workers; add --ray")
 
 
+def ray_hint(args: Namespace) -> str:
+    """The end of the error for a missing positional argument, which `--ray` may have swallowed."""
+    return f"; {args.ray!r} was taken as the address of --ray" if args.ray not in (None, "local") else ""
+
+
 def load_options(args: Namespace) -> dict[str, Any]:
-    """The keyword arguments of `foredraft.load`, `model` included. With many drafts, `draft` is left out."""
-    options = {name: getattr(args, name) for name in _LOAD}
-    return options | {"draft": args.draft} if isinstance(args.draft, str) else options
+    """The keyword arguments of `foredraft.load` that the command has flags for, `model` included."""
+    return {name: getattr(args, name) for name in _LOAD if name in args}
 
 
 def load_engine(args: Namespace) -> Engine:

@@ -56,6 +56,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-batch-tokens", metavar="N", type=options.count(1), default=65536, help="(default: %(default)s)")
     add("--autocast", action="store_true", help="compute in bfloat16, on the transformers backend")
     options.add_model_options(parser)
+    options.add_ignored_option(parser, "--draft", "SPEC")
+    options.add_ignored_option(parser, "--budget", "N")
     options.add_ray_option(parser)
 
 
@@ -190,8 +192,7 @@ def _id(record: Record, columns: tuple[str, ...], default: int | None) -> Any:
 
 def _checked_input(args: Namespace) -> str:
     if (args.file is None) == (args.input is None):
-        hint = f"; {args.ray!r} was taken as the address of --ray" if args.ray not in (None, "local") else ""
-        raise InputError(f"give the sequences once, as FILE or --input FILE{hint}")
+        raise InputError(f"give the sequences once, as FILE or --input FILE{options.ray_hint(args)}")
     path = args.input if args.file is None else args.file
     if path == args.contexts == "-":
         raise InputError("standard input can hold the sequences or the contexts, not both")

@@ -12,7 +12,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from importlib.util import find_spec
 
-from foredraft.cli.options import add_model_options, add_ray_option, check_ray_options, count, load_options, ray_options
+from foredraft.cli import options
+from foredraft.cli.options import count
 from foredraft.cli.terminal import note
 from foredraft.engine.errors import InputError
 from foredraft.server.settings import Settings
@@ -27,7 +28,8 @@ def size(text: str) -> int:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_model_options(parser)
+    options.add_model_options(parser)
+    options.add_draft_options(parser)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
     add("--port", type=count(0), default=8000, help="0 picks a free one (default: %(default)s)")
@@ -56,16 +58,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=count(0),
         help=f"for requests to finish after SIGTERM (default: {Settings.drain_timeout})",
     )
-    add_ray_option(parser)
+    options.add_ray_option(parser)
 
 
 def run(args: Namespace) -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         raise InputError(f"the server needs {', '.join(missing)}; install the extra: pip install 'foredraft[serve]'")
-    check_ray_options(args)
+    options.check_ray_options(args)
     given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
     settings = Settings(**{"api_key": os.environ.get("FOREDRAFT_API_KEY"), **given})
-    options = load_options(args) | ({} if args.prefix_cache is None else {"prefix_cache": args.prefix_cache})
+    loading = options.load_options(args) | ({} if args.prefix_cache is None else {"prefix_cache": args.prefix_cache})
 
     def announce(url: str) -> None:
         if settings.api_key is None and not re.match(r"http://(127\.|localhost:|\[::1\])", url):
@@ -75,9 +77,9 @@ def run(args: Namespace) -> None:
     if args.ray:
         from foredraft.server.replicas import serve_replicas
 
-        serve_replicas(args.ray, options, settings, args.host, args.port, announce, **ray_options(args))
+        serve_replicas(args.ray, loading, settings, args.host, args.port, announce, **options.ray_options(args))
     else:
         from foredraft.api.engine import load
         from foredraft.server.process import serve
 
-        serve(lambda: load(**options, progress=sys.stderr.isatty()), settings, args.host, args.port, announce)
+        serve(lambda: load(**loading, progress=sys.stderr.isatty()), settings, args.host, args.port, announce)

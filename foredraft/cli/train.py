@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
     add("--minutes", metavar="N", type=_positive, default=30, help="in all, earlier runs included (default: 30)")
     add("--max-text-mb", metavar="N", type=_positive, default=2000, help="disk for the model's text (default: 2000)")
-    add_model_options(parser, drafts=False, device="auto")
+    add_model_options(parser, device="auto")
 
 
 def run(args: Namespace) -> None:

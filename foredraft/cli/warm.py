@@ -6,16 +6,17 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from foredraft.cli.options import add_model_options, count, load_options
+from foredraft.cli.options import add_ignored_option, add_model_options, count, load_options
 from foredraft.cli.terminal import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", metavar="FILE", type=Path, required=True, help="the table; one that exists is added to"
-    )
-    parser.add_argument("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
-    parser.add_argument("--tokens", metavar="N", type=count(1), default=100_000, help="to write (default: %(default)s)")
+    add = parser.add_argument
+    add("--out", metavar="FILE", type=Path, required=True, help="the table; one that exists is added to")
+    add("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
+    add("--tokens", metavar="N", type=count(1), default=100_000, help="to write (default: %(default)s)")
+    add("--budget", metavar="N", type=count(0), help="nodes to verify, and learn from, a step (default: 0)")
+    add_ignored_option(parser, "--draft", "SPEC")
     add_model_options(parser)
 
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from foredraft.cli.main import COMMANDS
+from foredraft.cli.main import COMMANDS, make_parser
+from foredraft.cli.options import load_options
 from foredraft.cli.terminal import printable
 from tests.cli.running import invoke
 
@@ -68,3 +69,13 @@ def test_control_characters_are_spelled_out():
 def test_an_error_is_one_printable_line(capsys):
     run = invoke(capsys, "generate", "--input", "no\x1b[2J\nsuch")
     assert (run.status, run.err) == (2, "foredraft: error: cannot read no\\x1b[2J such: No such file or directory\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "passed_on"),
+    [("generate", {"draft": "lookup", "budget": 4}), ("warm --out t", {"budget": 4}), ("score", {})],
+)
+def test_drafting_flags_are_taken_even_where_they_do_nothing(capsys, command, passed_on):
+    loading = load_options(make_parser().parse_args([*command.split(), "--draft", "lookup", "--budget", "4"]))
+    assert {name: loading[name] for name in loading.keys() & {"draft", "budget"}} == passed_on
+    assert invoke(capsys, *command.split(), "--help").out.count("has no effect") == 2 - len(passed_on)
