@@ -31,11 +31,11 @@ Write = Callable[[list[Result]], None]
 @contextmanager
 def open_output(path: str | None) -> Iterator[Write]:
     """Results gather in PATH.partial, and PATH changes only when all is done. A run that fails leaves both."""
-    if path in (None, "-"):
+    if path is None:
         with results_only() as show:
             yield lambda results: show("".join(f"{json.dumps(_json_row(result))}\n" for result in results))
         return
-    target = Path(str(path)).expanduser()
+    target = Path(path).expanduser()
     if target.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".safetensors") or target.is_dir():
         raise InputError(f"--output must name a .jsonl or a .safetensors file, not {path!r}")
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -128,6 +128,14 @@ def test_a_full_disk_leaves_the_results_so_far_readable(run, tmp_path, monkeypat
         assert tensors[f"{index}/mean_token_embeddings"].tolist() == row["mean_token_embeddings"]
 
 
+def test_a_dash_is_standard_input_and_standard_output_at_once(run, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("AB\n")
+    with (tmp_path / "a.txt").open() as typed:
+        monkeypatch.setattr("sys.stdin", typed)
+        status, rows, err = run("-", "--output", "-", "--draft", "lookup", "--budget", "4")
+    assert (status, len(rows), err) == (0, 1, "")
+
+
 def test_what_a_library_prints_stays_out_of_the_results(run, monkeypatch):
     scored = score._Job.score
     monkeypatch.setattr(
