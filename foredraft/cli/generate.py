@@ -10,6 +10,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from foredraft.cli import options
 from foredraft.cli.answers import Answer, Job
@@ -20,6 +21,9 @@ from foredraft.engine.errors import InputError
 from foredraft.files.lines import read_text
 from foredraft.files.prompts import PromptRow, read_prompts
 from foredraft.files.writing import Journal
+
+if TYPE_CHECKING:
+    from foredraft.api.engine import Engine
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -82,8 +86,16 @@ def _read_rows(args: Namespace) -> list[PromptRow]:
     return [PromptRow(1, 1, turns=[prompt])]
 
 
+def _engine_for(args: Namespace, job: Job, rows: list[PromptRow]) -> Engine:
+    """Load the model, and refuse a prompt that it can't take now, not hours from now."""
+    engine = options.load_engine(args)
+    for row in progress(rows, desc="checking", unit=" prompts", delay=1):
+        job.request(engine, row)
+    return engine
+
+
 def _stream(args: Namespace, job: Job, rows: list[PromptRow]) -> None:
-    engine, palette = options.load_engine(args), Palette() if args.color else None
+    engine, palette = _engine_for(args, job, rows), Palette() if args.color else None
     for row in rows:
         if args.input:
             show(_heading(row))
@@ -101,10 +113,7 @@ def _collect(
     if args.ray:
         answers = job.answers_on_ray(args.ray, rows, **options.ray_options(args))
     else:
-        engine = options.load_engine(args)
-        for row in progress(rows, desc="checking", unit=" prompts", delay=1):  # refuse now, not hours from now
-            job.request(engine, row)
-        answers = job.answers(engine, rows)
+        answers = job.answers(_engine_for(args, job, rows), rows)
     totals, started = GenerationCounters(num_sequences=0), perf_counter()
     with closing(answers), progress(total=done + len(rows), initial=done, unit=" prompts") as bar:
         for row, answer in zip(rows, answers, strict=True):

@@ -73,3 +73,9 @@ def test_the_flag_adds_colour_and_a_legend_to_the_same_text(capsys, tiny_folder)
     assert text.rstrip("\n") == printable(foredraft.load(tiny_folder, draft="none").generate("Hi").text).rstrip("\n")
     assert GREEN in run.out
     assert legend != "no drafter]\n"
+
+
+def test_a_file_is_checked_whole_before_any_answer_is_shown(capsys, tiny_folder, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Fine\n" + "x" * 600)
+    run = invoke(capsys, "generate", "--input", tmp_path / "prompts.txt", "--model", tiny_folder, "--color")
+    assert (run.status, run.out) == (2, "") and "line 2" in run.last
