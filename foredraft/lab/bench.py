@@ -52,7 +52,8 @@ def bench(
     keys = _keys(batches, settings.warm)
     identity = _identity(settings, ray)
     with Journal(folder / JOURNAL) as journal:
-        done = {} if overwrite else _finished(journal, identity)
+        done = {} if overwrite else _finished(journal, identity, keys)
+        earlier_heads = [_head_weights(row) for row in done.values() if "heads" in row]
         jobs: dict[str, Job] = {"profile": None, **dict(zip(keys, batches, strict=True))}
         missing = {key: job for key, job in jobs.items() if key not in done}
         if missing and settings.warm:  # what the drafters had learnt went with their process
@@ -64,6 +65,8 @@ def bench(
             )
         with tqdm(total=len(questions), initial=spared, unit="question", disable=not progress, leave=False) as bar:
             for row, (key, job) in zip(_run(settings, list(missing.values()), ray), missing.items(), strict=True):
+                if job and earlier_heads and _head_weights(row) not in earlier_heads:  # known once a model is loaded
+                    raise _unlike(folder, ["draft heads"])
                 if not done:  # only now, so that a start that fails leaves an earlier run whole
                     _restart(journal, identity)
                 if key not in done:
@@ -116,18 +119,27 @@ def _drafter_files(spec: str) -> list[Path]:
     return [*plugin_files(spec), *(Path(path).expanduser() for path in given if isinstance(path, str))]
 
 
-def _finished(journal: Journal, identity: dict[str, Any]) -> dict[str, Any]:
+def _finished(journal: Journal, identity: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
     """The journal's rows by key, if it is of this run."""
     rows = {row.get("key", ""): row for row in journal.rows()}
     if rows.keys() <= {"settings", "profile"}:  # no question was answered, so there is nothing to lose
         return {}
     old = rows.get("settings", {}).get("settings", {})
+    if rows.keys() >= {"profile", *keys} and old.get("version", [None])[0] == VERSION:
+        old = old | {"version": identity["version"]}  # nothing is left to time, so any release may write the outputs
     if changed := [name for name, value in identity.items() if old.get(name) != value]:
-        raise InputError(
-            f"{journal.path.parent} holds a run with other settings ({', '.join(changed)}); "
-            "choose another --out, or give --overwrite"
-        )
+        raise _unlike(journal.path.parent, changed)
     return rows
+
+
+def _head_weights(row: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(head["side"], head["sha256"]) for head in row["heads"]]
+
+
+def _unlike(folder: Path, changed: Sequence[str]) -> InputError:
+    return InputError(
+        f"{folder} holds a run with other settings ({', '.join(changed)}); choose another --out, or give --overwrite"
+    )
 
 
 def _restart(journal: Journal, identity: dict[str, Any]) -> None:

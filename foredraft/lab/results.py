@@ -40,6 +40,7 @@ def write_results(
     if not turns:
         raise InputError(f"the model could take none of the prompts; {skipped[0]}")
     recording = traces.Recording(**profile["recording"])
+    heads = list({repr(head): head for row in rows for head in row.get("heads", ())}.values())
     results = {
         "format": FORMAT,
         "version": VERSION,
@@ -47,7 +48,8 @@ def write_results(
         "backend": recording.backend,
         "machine": profile["machine"],
         "settings": json.loads(json.dumps(asdict(settings), default=str)),
-        "conditions": _conditions(settings, on_ray),
+        "heads": heads,
+        "conditions": _conditions(settings, heads, on_ray),
         "cost_curve": [list(point) for point in recording.cost_curve],
         "mismatches": None if settings.verifier else list(_mismatches(turns)),
         "skipped": skipped,
@@ -72,7 +74,7 @@ def write_summary(path: Path, results: dict[str, Any]) -> None:
     write_csv(path.with_suffix(".csv"), list(rows[0]), cells)
 
 
-def _conditions(settings: Settings, on_ray: bool) -> list[str]:
+def _conditions(settings: Settings, heads: Sequence[dict[str, str]], on_ray: bool) -> list[str]:
     """What a reader must know to judge the figures."""
     options = settings.options
     sampling = f"Temperature {options.temperature:g}, seed {options.seed}" if options.temperature else "Greedy"
@@ -84,6 +86,7 @@ def _conditions(settings: Settings, on_ray: bool) -> list[str]:
     conditions = [
         f"{sampling}, up to {options.max_new_tokens} new tokens, batch size {settings.batch_size}.",
         f"{start}. No side has a prefix cache.",
+        *(f"{head['side']} drafted with the head in {head['folder']}." for head in heads),
     ]
     if settings.share_prefill:
         conditions.append("Shared prefill: each prompt was computed once, and that one time counts for every side.")

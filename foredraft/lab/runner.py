@@ -17,6 +17,7 @@ from foredraft.engine.sampler import Sampling, require_count
 from foredraft.engine.text import TextStream
 from foredraft.engine.verifiers import VERIFIERS
 from foredraft.lab.answers import Answer, Turn, record_answers
+from foredraft.lab.heads import describe_heads
 from foredraft.lab.machine import describe_machine
 from foredraft.lab.passes import measure_cost, prefill
 from foredraft.lab.sides import PLAIN, Side
@@ -78,8 +79,11 @@ class Runner:
         self.backend = self.engine.backend
         self.drafters = {side: side.drafters(self.engine.target, warm=settings.warm) for side in settings.sides}
         self.budgets = {side: make_budget(side.budget, self.backend) for side in settings.sides}
-        for side in settings.sides:  # first calls are slow, and shouldn't count against anyone
-            record_answers(self._loop(side), [self._sample_request()])
+        self.heads: list[dict[str, str]] = []
+        for side in settings.sides:
+            loop = self._loop(side)
+            self.heads += describe_heads(side.label, loop.drafter)
+            record_answers(loop, [self._sample_request()])  # first calls are slow, and shouldn't count against anyone
             if side.budget is not None:  # its figures must equal a replay's, so it forgets even that
                 self.drafters[side] = side.drafters(self.engine.target, warm=settings.warm)
 
@@ -102,7 +106,7 @@ class Runner:
 
     def ask(self, batch: Batch) -> dict[str, Any]:
         """Every turn of a batch, as JSON. Conversations go on from plain decoding's answers."""
-        row: dict[str, Any] = {"turns": [], "traces": [], "skipped": []}
+        row: dict[str, Any] = {"turns": [], "traces": [], "skipped": [], "heads": self.heads}
         going = [_Asked(question, place, []) for place, question in enumerate(batch.questions)]
         for turn in range(max(len(question.turns) for question in batch.questions)):
             going = [asked for asked in going if self._advance(asked, turn, row["skipped"])]

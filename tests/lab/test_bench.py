@@ -162,6 +162,18 @@ def test_runs_on_other_tables_or_machines_are_never_pooled(lab, capsys, monkeypa
     assert "other settings (drafter files)" in capsys.readouterr().err
 
 
+def test_an_earlier_releases_run_opens_but_is_not_added_to(lab, capsys):
+    results = lab.bench(*LOOKUP, "--limit", "1")
+    rows = [{key: value for key, value in row.items() if key != "heads"} for row in lab.lines("journal.jsonl")]
+    (lab.out / "journal.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("foredraft.lab.bench.__version__", "99")
+        assert lab.bench(*LOOKUP, "--limit", "1") == results
+        lab.bench(*LOOKUP, status=2)
+        assert "other settings (version)" in capsys.readouterr().err
+    assert overall(lab.bench(*LOOKUP))["answers"] == 5
+
+
 def test_a_new_run_leaves_no_answer_file_of_the_old_one(lab):
     lab.bench(*LOOKUP, "--limit", "1")
     (lab.out / "spec-bench" / "mine.jsonl").touch()

@@ -316,6 +316,17 @@ def test_replay_says_that_it_cannot_run_a_head(capsys, head, lab):
     assert run.status == 2 and "score it with foredraft bench" in run.last
 
 
+def test_bench_names_the_head_that_auto_took_and_pools_no_run_without_it(capsys, head, lab):
+    flags = "--draft", "auto", "auto[head=false]", "--budget", "4"
+    assert lab.bench(*flags, "--limit", "1")["heads"] == []
+    shelve(head)
+    lab.bench(*flags, status=2)
+    assert "other settings (draft heads)" in capsys.readouterr().err
+    lab.bench(*flags, "--limit", "1", "--overwrite")
+    assert f"auto @4 drafted with the head in {head.resolve()}." in capsys.readouterr().out
+    assert [(each["side"], each["folder"]) for each in lab.bench(*flags)["heads"]] == [("auto @4", str(head.resolve()))]
+
+
 def test_a_head_drafts_in_the_server_and_after_a_prefix_hit(trained, tiny_folder):
     asked, said = {"prompt": "abc " * 20, "max_tokens": 40, "temperature": 0, "logit_bias": NO_END}, []
     for draft in ("none", f"head:{trained}"):
