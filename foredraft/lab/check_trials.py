@@ -132,10 +132,9 @@ def within(logits: Tensor, truth: Tensor, tolerance: float) -> str:
 def same_bits(backend: Backend) -> str:
     """A row's logits are the same to the bit in a prompt, in a single step, and in a tree in a batch."""
     text = [(11 * place) % backend.vocab_size for place in range(67)]
-    whole, stepped, drafted, other = (backend.open() for _ in range(4))
+    whole, stepped, other = (backend.open() for _ in range(3))
     truth = backend.forward([Feed(whole, text, outputs=4)]).logits
     backend.forward([Feed(stepped, text[:-4], outputs=0)])
-    backend.close(drafted)
     drafted = backend.fork(stepped, len(text) - 4)
     steps = torch.cat([backend.forward([Feed(stepped, [token])]).logits for token in text[-4:]])
     tree = Feed(drafted, text[-4:-3], [1, text[-3], 2, text[-2], text[-1]], [ROOT, ROOT, 1, 1, 3], 6)
