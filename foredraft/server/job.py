@@ -82,7 +82,7 @@ class Choice:
 
     @property
     def cached_tokens(self) -> int:
-        """What the prefix cache spared at its first start. After an eviction it may find its own work there."""
+        """What the prefix cache spared at its first start. After an eviction it may find more, too late."""
         return self.request.counters.prefix_hits if self._first_hits is None else self._first_hits
 
     def note_eviction(self) -> None:

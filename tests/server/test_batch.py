@@ -91,15 +91,15 @@ def test_a_full_cache_evicts_and_changes_no_token(load):
         Room.measure(engine, 100)
 
 
-def test_an_evicted_request_does_not_count_its_own_prefill_as_cached(load):
-    bodies = [LONG | {"prompt": f"ab{seed} and more", "seed": seed, "max_tokens": 200} for seed in range(3)]
+def test_an_evicted_request_reports_the_cached_tokens_of_its_first_start(load):
+    bodies = [LONG | {"prompt": f"abc and more {seed}", "seed": seed, "max_tokens": 200} for seed in range(2)]
     gate = Gate(engine := load())
     with serving(engine, max_cache=Room.measure(engine, 1 << 30).per_token * 420) as server:
         server.post(prompt="ab?", max_tokens=1)
         usages = [response.json()["usage"] for response in together(server, gate, bodies)]
         assert server.metric("evictions_total") > 0
-        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [2, 2, 2]
-        assert server.metric("cached_tokens_total") == 6
+        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [2, 2]
+        assert server.metric("cached_tokens_total") == 4
 
 
 def test_a_long_prompt_is_chunked_between_the_tokens_of_others(load):
