@@ -6,22 +6,24 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from foredraft.cli.options import add_model_options, count, load_options
+from foredraft.cli.options import add_ignored_option, add_model_options, count, load_options
+from foredraft.cli.terminal import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", metavar="FILE", type=Path, required=True, help="the table; one that exists is added to"
-    )
-    parser.add_argument("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
-    parser.add_argument("--tokens", metavar="N", type=count(1), default=100_000, help="to write (default: %(default)s)")
+    add = parser.add_argument
+    add("--out", metavar="FILE", type=Path, required=True, help="the table; one that exists is added to")
+    add("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
+    add("--tokens", metavar="N", type=count(1), default=100_000, help="to write (default: %(default)s)")
+    add("--budget", metavar="N", type=count(0), help="nodes to verify, and learn from, a step (default: 0)")
+    add_ignored_option(parser, "--draft", "SPEC")
     add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    from foredraft.files.prompts import read_prompts
+    from foredraft.lab.own_text import read_unanswered
     from foredraft.lab.warm import warm
 
-    prompts = [row.messages or row.turns[0] for row in read_prompts(args.input)] if args.input else []
-    entries = warm(load_options(args), args.out, args.tokens, prompts, progress=sys.stderr.isatty())
-    print(f'{entries} contexts. Use them with --draft "auto[table={args.out}]" or "recycle[table={args.out}]".')
+    out, prompts = args.out.expanduser(), read_unanswered(args.input) if args.input else []
+    contexts = warm(load_options(args), out, args.tokens, prompts, progress=sys.stderr.isatty())
+    print(printable(f'{contexts} contexts. Use them with --draft "auto[table={out}]" or "recycle[table={out}]".'))

@@ -186,6 +186,11 @@ def test_an_encoder_decoder_model_has_no_head(head, caplog):
         foredraft.generate(model, prompt, max_new_tokens=3, draft=f"head:{head}")
 
 
+def test_an_encoder_decoder_model_is_not_trained_for(capsys, tmp_path):
+    run = invoke(capsys, "train", "--model", saved(zoo.build("t5"), tmp_path / "t5"), "--out", tmp_path / "out")
+    assert run.status == 2 and "heads are for causal models" in run.last
+
+
 def edit_config(head, change):
     fields = json.loads((head / "config.json").read_text())
     change(fields)
@@ -309,6 +314,17 @@ def test_replay_says_that_it_cannot_run_a_head(capsys, head, lab):
     assert "weights" in " ".join(lab.replay("--draft", "auto")["sides"][1]["rough"])
     run = invoke(capsys, "replay", lab.out, "--draft", f"head:{head}")
     assert run.status == 2 and "score it with foredraft bench" in run.last
+
+
+def test_bench_names_the_head_that_auto_took_and_pools_no_run_without_it(capsys, head, lab):
+    flags = "--draft", "auto", "auto[head=false]", "--budget", "4"
+    assert lab.bench(*flags, "--limit", "1")["heads"] == []
+    shelve(head)
+    lab.bench(*flags, status=2)
+    assert "other settings (draft heads)" in capsys.readouterr().err
+    lab.bench(*flags, "--limit", "1", "--overwrite")
+    assert f"auto @4 drafted with the head in {head.resolve()}." in capsys.readouterr().out
+    assert [(each["side"], each["folder"]) for each in lab.bench(*flags)["heads"]] == [("auto @4", str(head.resolve()))]
 
 
 def test_a_head_drafts_in_the_server_and_after_a_prefix_hit(trained, tiny_folder):
