@@ -16,8 +16,7 @@ from foredraft.api.checkpoint import Checkpoint
 from foredraft.api.devices import find_device
 from foredraft.engine.backend import Backend
 from foredraft.engine.drafter import Target
-from foredraft.engine.errors import InputError, ModelError, UnsupportedModelError
-from foredraft.engine.sampler import require_count
+from foredraft.engine.errors import InputError, ModelError, UnsupportedModelError, require_count
 from foredraft.kernels.native.backend import NativeBackend
 
 BACKENDS = ("auto", "native", "transformers", "static", "onnx")
@@ -121,7 +120,7 @@ class _Kept:
             if name == "native" and name in self._backends:
                 NativeBackend.check_model(model)
             if name in self._backends and not self._backends[name].is_current(model):
-                del self._backends[name]  # first, so that two never take memory at once
+                del self._backends[name]  # first, so that its memory is free unless a caller still holds it
             if name not in self._backends:
                 self._backends[name] = NativeBackend.from_model(model) if name == "native" else StaticBackend(model)
         except UnsupportedModelError as error:

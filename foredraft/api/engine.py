@@ -13,14 +13,15 @@ from foredraft.api.answer import Result, Stream, TextRequest
 from foredraft.api.backends import as_target, load_backend
 from foredraft.api.checkpoint import Checkpoint
 from foredraft.api.options import Options
-from foredraft.api.prompts import Prompt, as_python, encode, is_batch
-from foredraft.candidates.registry import Draft, check_spec, make_drafter
+from foredraft.api.prompts import Prompt, as_python, encode, encode_prediction, is_batch
+from foredraft.candidates.registry import DraftChoice, check_spec, make_drafter
 from foredraft.engine.budget import check_budget, make_budget
 from foredraft.engine.drafter import Target
-from foredraft.engine.errors import InputError
-from foredraft.engine.loop import Loop, check_prompt
+from foredraft.engine.errors import InputError, require, require_count
+from foredraft.engine.loop import Loop
 from foredraft.engine.prefix_cache import PrefixCache
-from foredraft.engine.sampler import Processor, Sampler, require, require_count
+from foredraft.engine.sampler import Processor, Sampler
+from foredraft.engine.scheduler import check_prompt
 from foredraft.engine.selector import Selector
 from foredraft.engine.text import TextStream
 from foredraft.engine.verifiers import VERIFIERS
@@ -38,7 +39,7 @@ class Engine:
         target: Target,
         generation_config: Any,
         *,
-        draft: Draft = "auto",
+        draft: DraftChoice = "auto",
         budget: int | None = None,
         prefix_cache: int = DEFAULT_PREFIX_CACHE,
         verifier: str | None = None,
@@ -48,7 +49,7 @@ class Engine:
         _check_settings(budget, prefix_cache, verifier)
         self.target, self.backend, self.tokenizer = target, target.backend, target.tokenizer
         self.backend_reason = backend_reason
-        """Why `backend="auto"` didn't pick the native backend."""
+        """Why `backend="auto"` passed over the native or the static backend."""
         self.budget = make_budget(budget, self.backend)
         self.selector = VERIFIERS[verifier](self.budget) if verifier else None
         self.drafter = make_drafter(draft, target)
@@ -88,7 +89,7 @@ class Engine:
         if self._decoder_prompt:
             hints, source, tokens = [tokens], tokens, self._decoder_prompt
         if options.prediction:
-            predicted, _ = encode(options.prediction, self.tokenizer, raw=True)
+            predicted = encode_prediction(options.prediction, self.tokenizer)
             hints.append([token for token in predicted if token < self.backend.vocab_size])
         return TextRequest(
             tokens,
@@ -164,7 +165,7 @@ def _decoder_prompt(config: Any) -> list[int]:
 def load(
     model: str | Path,
     *,
-    draft: Draft = "auto",
+    draft: DraftChoice = "auto",
     budget: int | None = None,
     backend: str = "auto",
     device: str = "cpu",

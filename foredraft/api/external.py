@@ -10,7 +10,7 @@ from typing import Any
 from foredraft.api.backends import as_target
 from foredraft.api.engine import DEFAULT_PREFIX_CACHE, Engine
 from foredraft.api.options import Options
-from foredraft.candidates.registry import Draft, make_drafter
+from foredraft.candidates.registry import DraftChoice, make_drafter
 from foredraft.engine.errors import InputError
 from foredraft.kernels.external.backend import ExternalBackend
 from foredraft.kernels.external.layouts import CausalLayout
@@ -23,7 +23,7 @@ def wrap_kernel(
     *,
     layout: CausalLayout | None = None,
     end_tokens: Sequence[int] = (),
-    draft: Draft = "auto",
+    draft: DraftChoice = "auto",
     budget: int | None = None,
     prefix_cache: int = DEFAULT_PREFIX_CACHE,
 ) -> Engine:

@@ -8,8 +8,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from foredraft.api.prompts import as_python
-from foredraft.engine.errors import InputError
-from foredraft.engine.sampler import Sampling, require, require_count
+from foredraft.engine.errors import InputError, require, require_count
+from foredraft.engine.sampler import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)

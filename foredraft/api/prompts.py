@@ -46,12 +46,16 @@ def encode(prompt: Prompt, tokenizer: Any, *, raw: bool = False, limit: int | No
     return _tokenize(_chat_text(prompt, tokenizer), tokenizer, limit, add_special_tokens=False), True
 
 
-def _tokenize(text: str, tokenizer: Any, limit: int | None, **options: Any) -> list[int]:
-    _check_unicode(text)
+def encode_prediction(text: str, tokenizer: Any, limit: int | None = None) -> list[int]:
+    return _tokenize(text, tokenizer, limit, "prediction", add_special_tokens=True)
+
+
+def _tokenize(text: str, tokenizer: Any, limit: int | None, what: str = "prompt", **options: Any) -> list[int]:
+    _check_unicode(text, what)
     if limit is not None and len(text) > (sample := (limit + 64) * _LONG_TOKEN):
         size = len(tokenizer(text[:sample], verbose=False, **options)["input_ids"])
         if size > limit + 64:
-            raise InputError(f"the prompt has over {size} tokens, past the model's context of {limit}; shorten it")
+            raise InputError(f"the {what} has over {size} tokens, past the model's context of {limit}; shorten it")
     return tokenizer(text, verbose=False, **options)["input_ids"]
 
 
@@ -68,8 +72,8 @@ def _chat_text(messages: Sequence[Any], tokenizer: Any) -> str:
         raise InputError(f"the model's chat template refused the messages: {error}") from error
 
 
-def _check_unicode(text: str) -> None:
+def _check_unicode(text: str, what: str = "prompt") -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"the prompt is not valid Unicode at character {error.start}; save it as UTF-8") from None
+        raise InputError(f"the {what} is not valid Unicode at character {error.start}; save it as UTF-8") from None

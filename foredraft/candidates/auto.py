@@ -14,9 +14,8 @@ from foredraft.candidates.self_draft import SelfDrafter
 from foredraft.candidates.suffix import SuffixDrafter
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CandidateGenerator, Target, pass_on_wishes
-from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.engine.errors import InputError, UnsupportedModelError, require_count
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import require_count
 from foredraft.engine.step import Verified
 
 _SMALLEST_FOR_SELF = 64 << 20  # bytes of weights; below this, Python outweighs what a copy saves

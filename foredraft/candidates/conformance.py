@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from foredraft.candidates.registry import Draft, make_drafter
+from foredraft.candidates.registry import DraftChoice, make_drafter
 from foredraft.engine.backend import Backend, Cache, Feed, Output
 from foredraft.engine.budget import Allowance, Budget, FixedBudget, MeasuredBudget
 from foredraft.engine.counters import GenerationCounters
@@ -24,7 +24,7 @@ from foredraft.engine.sampler import Sampler, Sampling
 _NEW_TOKENS = 24
 
 
-def check_drafter(draft: Draft, target: Target | None = None) -> GenerationCounters:
+def check_drafter(draft: DraftChoice, target: Target | None = None) -> GenerationCounters:
     """Raise AssertionError, naming the case, if a drafter (or spec) breaks the contract.
 
     It runs on a toy model with no tokenizer, unless `target` is one such as `foredraft.load(...).target`.

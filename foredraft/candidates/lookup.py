@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CandidateGenerator
+from foredraft.engine.errors import require_count
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import require_count
 from foredraft.engine.tree import NO_TREE, Tree
 
 _GAP = -1  # between a request's hints and its tokens; it matches nothing

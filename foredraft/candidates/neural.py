@@ -22,8 +22,8 @@ from foredraft.candidates.guesses import Path, is_wide, softmax, top_tokens
 from foredraft.candidates.merged import DraftGrower
 from foredraft.engine.backend import Cache, Drafting, Feed, Output
 from foredraft.engine.budget import Allowance
+from foredraft.engine.errors import require, require_count
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Verified
 from foredraft.engine.tree import ROOT, Tree
 

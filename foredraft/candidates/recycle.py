@@ -10,9 +10,8 @@ from foredraft.candidates.table import SuccessorTable, blend
 from foredraft.candidates.table_file import load_table, save_table
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import Target
-from foredraft.engine.errors import InputError
+from foredraft.engine.errors import InputError, require, require_count
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import require, require_count
 from foredraft.engine.step import Verified
 from foredraft.files.paths import expanded
 

@@ -21,7 +21,7 @@ from foredraft.engine.drafter import CandidateGenerator, NoDrafter, Target, blam
 from foredraft.engine.errors import DrafterError, ForedraftError, InputError
 from foredraft.files.paths import expanded
 
-Draft = str | CandidateGenerator
+DraftChoice = str | CandidateGenerator
 
 ENTRY_POINT_GROUP = "foredraft.drafters"
 
@@ -35,7 +35,7 @@ _BUILT_IN = {
 _WITH_A_NAME = {"model": "model.ModelDrafter", "head": "head.finding.head_drafter"}
 
 
-def check_spec(draft: Draft) -> None:
+def check_spec(draft: DraftChoice) -> None:
     """Refuse a bad spec before any model is loaded."""
     if not isinstance(draft, str):
         _as_drafter(draft, "draft")
@@ -44,7 +44,7 @@ def check_spec(draft: Draft) -> None:
         _checked_factory(part)
 
 
-def make_drafter(draft: Draft, target: Target) -> CandidateGenerator:
+def make_drafter(draft: DraftChoice, target: Target) -> CandidateGenerator:
     """The drafter that `draft=` asks for, bound to `target`."""
     if isinstance(draft, str):
         members = [_make(part) for part in parse_spec(draft)]

@@ -8,12 +8,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.errors import DrafterError, InputError, ModelError
 from foredraft.files.lines import name_of
+from foredraft.files.paths import expanded
 from foredraft.files.prompts import PromptRow
 from foredraft.files.writing import Journal
 
@@ -124,7 +124,7 @@ class Job:
 
     @cached_property
     def _decisive(self) -> dict[str, Any]:
-        path = Path(self.loading["model"]).expanduser()
+        path = expanded(self.loading["model"])
         model = str(path.resolve()) if path.exists() else self.loading["model"]
         return self.settings | {"prediction": None, "model": model, "dtype": self.loading["dtype"]}
 

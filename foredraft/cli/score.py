@@ -12,7 +12,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from foredraft.cli import options
@@ -21,6 +20,7 @@ from foredraft.cli.score_output import Result, open_output
 from foredraft.cli.terminal import note, progress
 from foredraft.engine.errors import InputError
 from foredraft.files.lines import line_error
+from foredraft.files.paths import expanded
 
 FIELDS = ("log_probs", "logits", "token_embeddings", "mean_token_embeddings")
 
@@ -136,8 +136,8 @@ def _checked_input(args: Namespace) -> str:
     if path == args.contexts == "-":
         raise InputError("standard input can hold the sequences or the contexts, not both")
     options.check_ray_options(args)
-    if args.output and Path(args.output).expanduser().resolve() in [
-        Path(each).expanduser().resolve() for each in (path, args.contexts) if each
+    if args.output and expanded(args.output).resolve() in [
+        expanded(each).resolve() for each in (path, args.contexts) if each
     ]:
         raise InputError(f"--output {args.output} would write over an input; choose another file")
     return path

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from foredraft.cli.terminal import note, results_only
 from foredraft.engine.errors import InputError
+from foredraft.files.paths import expanded
 from foredraft.files.writing import Journal, naming
 
 VERSION = 1
@@ -35,7 +36,7 @@ def open_output(path: str | None) -> Iterator[Write]:
         with results_only() as show:
             yield lambda results: show("".join(f"{json.dumps(_json_row(result))}\n" for result in results))
         return
-    target = Path(path).expanduser()
+    target = expanded(path)
     if target.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".safetensors") or target.is_dir():
         raise InputError(f"--output must name a .jsonl or a .safetensors file, not {path!r}")
     target.parent.mkdir(parents=True, exist_ok=True)

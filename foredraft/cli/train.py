@@ -12,6 +12,7 @@ from pathlib import Path
 
 from foredraft.cli.options import add_model_options, load_options
 from foredraft.cli.terminal import note, printable
+from foredraft.files.paths import expanded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(args: Namespace) -> None:
             note(f"after {seconds / 60:.1f} minutes of learning: {_described(acceptance)}")
 
     prompts = read_unanswered(args.input) if args.input else []
-    out, limits = args.out.expanduser(), {"minutes": args.minutes, "max_text_mb": args.max_text_mb}
+    out, limits = expanded(args.out), {"minutes": args.minutes, "max_text_mb": args.max_text_mb}
     acceptance = train(load_options(args), out, prompts, **limits, progress=sys.stderr.isatty(), report=report)
     if acceptance is None:
         return

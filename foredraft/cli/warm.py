@@ -8,6 +8,7 @@ from pathlib import Path
 
 from foredraft.cli.options import add_ignored_option, add_model_options, count, load_options
 from foredraft.cli.terminal import printable
+from foredraft.files.paths import expanded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,6 +25,6 @@ def run(args: Namespace) -> None:
     from foredraft.lab.own_text import read_unanswered
     from foredraft.lab.warm import warm
 
-    out, prompts = args.out.expanduser(), read_unanswered(args.input) if args.input else []
+    out, prompts = expanded(args.out), read_unanswered(args.input) if args.input else []
     contexts = warm(load_options(args), out, args.tokens, prompts, progress=sys.stderr.isatty())
     print(printable(f'{contexts} contexts. Use them with --draft "auto[table={out}]" or "recycle[table={out}]".'))

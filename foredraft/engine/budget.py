@@ -10,7 +10,7 @@ from numbers import Integral
 from foredraft.engine.backend import Backend
 from foredraft.engine.calibration import Calibration
 from foredraft.engine.cost import CostCurve
-from foredraft.engine.sampler import require
+from foredraft.engine.errors import require
 from foredraft.engine.step import Step
 from foredraft.engine.tree import NO_TREE, ROOT, Tree
 

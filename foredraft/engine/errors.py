@@ -1,5 +1,8 @@
 """The errors that Foredraft raises on purpose. Commands print them as one line."""
 
+from collections.abc import Callable
+from numbers import Integral
+
 
 class ForedraftError(Exception):
     """Base of every error whose message is written for the user."""
@@ -19,3 +22,13 @@ class ModelError(ForedraftError, RuntimeError):
 
 class DrafterError(ForedraftError, RuntimeError):
     """A drafter raised or returned a bad tree; the message names it."""
+
+
+def require(name: str, value: object, kind: type, holds: Callable[..., bool], wanted: str) -> None:
+    """Refuse an option unless it is of `kind` and `holds` for it."""
+    if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
+        raise InputError(f"{name} must be {wanted}, not {value!r:.80}")
+
+
+def require_count(name: str, value: object, least: int) -> None:
+    require(name, value, Integral, lambda count: count >= least, f"a whole number of {least} or more")

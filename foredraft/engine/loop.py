@@ -21,13 +21,11 @@ from foredraft.engine.drafter import CandidateGenerator, NoDrafter, checked_prop
 from foredraft.engine.errors import DrafterError, ModelError
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
-from foredraft.engine.scheduler import Lane, Scheduler, check_prompt
+from foredraft.engine.scheduler import Lane, Scheduler
 from foredraft.engine.selector import IndependentSelector, Selector
 from foredraft.engine.states import kept_states
 from foredraft.engine.step import Step, Verified
 from foredraft.engine.tree import Tree
-
-__all__ = ["Loop", "PassHook", "check_prompt", "fit"]
 
 PassHook = Callable[[Step], None]
 """Called once a pass, when its tokens are committed and before finished requests leave."""

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from foredraft.engine.errors import InputError
-from foredraft.engine.sampler import require_count
+from foredraft.engine.errors import InputError, require_count
 
 
 class NGramRepeatBlockProcessor:

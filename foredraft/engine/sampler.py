@@ -18,22 +18,12 @@ import torch
 from torch import Tensor
 
 from foredraft.engine.backend import best_tokens
-from foredraft.engine.errors import InputError
+from foredraft.engine.errors import require, require_count
 
 Processor = Callable[[Sequence[int], Tensor], Tensor]
 """(the request's tokens, scores [vocab]) -> scores. It may change the scores in place."""
 
 _KEPT_NOISES = 32
-
-
-def require(name: str, value: object, kind: type, holds: Callable[..., bool], wanted: str) -> None:
-    """Refuse an option unless it is of `kind` and `holds` for it."""
-    if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-        raise InputError(f"{name} must be {wanted}, not {value!r:.80}")
-
-
-def require_count(name: str, value: object, least: int) -> None:
-    require(name, value, Integral, lambda count: count >= least, f"a whole number of {least} or more")
 
 
 @dataclass(frozen=True, kw_only=True)

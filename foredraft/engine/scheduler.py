@@ -6,10 +6,9 @@ from collections import deque
 from dataclasses import dataclass
 
 from foredraft.engine.backend import Backend, Cache, Feed
-from foredraft.engine.errors import InputError
+from foredraft.engine.errors import InputError, require_count
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
-from foredraft.engine.sampler import require_count
 from foredraft.engine.tree import NO_TREE, Tree
 
 

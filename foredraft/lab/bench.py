@@ -18,6 +18,7 @@ from foredraft.api.cluster import ray_map, worker_threads
 from foredraft.candidates.registry import plugin_files
 from foredraft.candidates.spec import parse_spec
 from foredraft.engine.errors import InputError
+from foredraft.files.paths import expanded
 from foredraft.files.writing import Journal
 from foredraft.lab.machine import describe_host
 from foredraft.lab.results import write_results
@@ -47,7 +48,7 @@ def bench(
     """
     if ray and settings.warm:
         raise InputError("--warm learns from the prompts in order, so it can't be spread with --ray; drop one of them")
-    folder, size = Path(out).expanduser(), settings.batch_size
+    folder, size = expanded(out), settings.batch_size
     batches = [Batch(at // size, list(questions[at : at + size])) for at in range(0, len(questions), size)]
     keys = _keys(batches, settings.warm)
     identity = _identity(settings, ray)
@@ -116,7 +117,7 @@ def _identity(settings: Settings, ray: dict[str, Any] | None) -> dict[str, Any]:
 def _drafter_files(spec: str) -> list[Path]:
     """Its plug-ins, and what its drafters know from the start."""
     given = (part.arguments.get(key) for part in parse_spec(spec) for key in ("table", "corpus"))
-    return [*plugin_files(spec), *(Path(path).expanduser() for path in given if isinstance(path, str))]
+    return [*plugin_files(spec), *(expanded(path) for path in given if isinstance(path, str))]
 
 
 def _finished(journal: Journal, identity: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -16,6 +16,6 @@ def describe_heads(side: str, drafter: CandidateGenerator) -> list[dict[str, str
         return [head for member in drafter.members for head in describe_heads(side, member)]
     if not isinstance(drafter, HeadDrafter):
         return []
-    folder = drafter._folder.resolve()
+    folder = drafter.folder.resolve()
     digest = hashlib.sha256((folder / WEIGHTS).read_bytes()).hexdigest()
     return [{"side": side, "folder": str(folder), "sha256": digest}]

@@ -19,6 +19,7 @@ from foredraft.engine.errors import InputError
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import Sampling
 from foredraft.engine.step import Step
+from foredraft.files.paths import expanded
 from foredraft.files.writing import atomic_write
 
 FORMAT, VERSION = "foredraft-traces", 1
@@ -104,7 +105,7 @@ def write_traces(path: Path, recording: Recording, traces: Iterable[Trace]) -> N
 
 def read_traces(path: str | Path) -> tuple[Recording, list[Trace]]:
     """Read a trace file, or the one in a folder that `foredraft bench` wrote."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     path = path / FILE_NAME if path.is_dir() else path
     if not path.exists():
         raise InputError(f"there is no {path}; record traces with foredraft bench --out DIR")

@@ -87,7 +87,7 @@ class Batch:
             if request in self._owners:  # else it went with a sibling that failed
                 self._finish(request)
         if not self._owners:
-            self._loop.close()  # it keeps finished requests until a step without a drafter's fault
+            self._loop.close()  # or a drafter's fault in `release` would reach the next request
 
     def update_gauges(self) -> None:
         metrics, prefixes = self._metrics, self._loop.prefixes

@@ -8,7 +8,7 @@ from dataclasses import replace
 from time import monotonic
 
 from foredraft.api.engine import Engine, Options, TextRequest
-from foredraft.api.prompts import Prompt, encode
+from foredraft.api.prompts import Prompt, encode_prediction
 from foredraft.engine.errors import InputError
 from foredraft.engine.sampler import Processor, Sampler
 from foredraft.engine.text import TextStream
@@ -93,10 +93,7 @@ class Intake:
         if not text:
             return []
         with _blaming("prediction"):
-            try:
-                tokens = encode(text, self.engine.tokenizer, raw=True, limit=self.context)[0]
-            except InputError as error:
-                raise InputError(str(error).replace("the prompt", "the prediction", 1)) from None
+            tokens = encode_prediction(text, self.engine.tokenizer, self.context)
             if (size := len(tokens)) > self.context:
                 raise InputError(f"the prediction has {size} tokens, past the context of {self.context}; shorten it")
         special = set(self.engine.tokenizer.all_special_ids)

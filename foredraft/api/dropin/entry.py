@@ -21,7 +21,7 @@ from foredraft.api.dropin.decode import Decoding, Report
 from foredraft.api.dropin.parts import Plan, kept, parts_for
 from foredraft.api.dropin.routes import obstacle
 from foredraft.candidates.model import ModelDrafter
-from foredraft.candidates.registry import Draft, check_spec
+from foredraft.candidates.registry import DraftChoice, check_spec
 from foredraft.engine.budget import check_budget
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.errors import InputError
@@ -45,7 +45,7 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _run(model, model.generate, _everywhere[0].options if _everywhere else {}, args, kwargs)
 
 
-def patch(model: Any = None, *, draft: Draft = "auto", backend: str = "auto", budget: int | None = None) -> Any:
+def patch(model: Any = None, *, draft: DraftChoice = "auto", backend: str = "auto", budget: int | None = None) -> Any:
     """Make `model.generate` draft, and return the model. With no model, do so for all, present and future."""
     options = {"draft": draft, "backend": backend, "budget": budget}
     _check_options(options)
@@ -94,7 +94,7 @@ def speculate(
     stopping_criteria: Any,
     generation_config: Any,
     inputs_tensor: Tensor | None = None,
-    draft: Draft | None = None,
+    draft: DraftChoice | None = None,
     backend: str = "auto",
     budget: int | None = None,
     **model_kwargs: Any,

@@ -14,7 +14,7 @@ from foredraft.api.backends import as_target, cached_backend
 from foredraft.api.dropin.decode import Parts
 from foredraft.api.dropin.drafting import random_state_kept
 from foredraft.candidates.model import ModelDrafter
-from foredraft.candidates.registry import Draft, has_plugin, make_drafter
+from foredraft.candidates.registry import DraftChoice, has_plugin, make_drafter
 from foredraft.engine.backend import Backend
 from foredraft.engine.budget import Budget, make_budget
 from foredraft.engine.counters import GenerationCounters
@@ -26,11 +26,11 @@ _MOST_KEPT = 4  # drafters for each model; one may hold a whole draft model
 class Plan:
     """How to draft a call."""
 
-    draft: Draft = "auto"
+    draft: DraftChoice = "auto"
     backend: str = "auto"
     budget: int | None = None
     tokenizer: Any = None
-    recipe: tuple[Hashable, Callable[[], Draft]] | None = None
+    recipe: tuple[Hashable, Callable[[], DraftChoice]] | None = None
     """In place of `draft`: what makes the drafter, and a key under which to keep it."""
     own_budget: Budget | None = None
     """In place of `budget`, for this call alone."""

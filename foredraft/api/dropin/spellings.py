@@ -18,8 +18,7 @@ from foredraft.candidates.lookup import LookupDrafter
 from foredraft.candidates.model import ModelDrafter
 from foredraft.engine.budget import MAX_NODES, Allowance, Budget
 from foredraft.engine.drafter import Target
-from foredraft.engine.errors import InputError
-from foredraft.engine.sampler import require, require_count
+from foredraft.engine.errors import InputError, require, require_count
 from foredraft.engine.step import Step
 from foredraft.engine.tree import Tree
 

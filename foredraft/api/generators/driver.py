@@ -20,10 +20,11 @@ from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.errors import InputError
 from foredraft.engine.forcing import force, fork_whole, log_probs
 from foredraft.engine.generator import GeneratorSkeleton, Hypothesis
-from foredraft.engine.loop import Loop, check_prompt
+from foredraft.engine.loop import Loop
 from foredraft.engine.processors import MinLengthProcessor
 from foredraft.engine.request import Request
 from foredraft.engine.sampler import Processor, Sampler, Sampling
+from foredraft.engine.scheduler import check_prompt
 from foredraft.engine.search import Continuation, Search
 from foredraft.engine.step import Step
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 
 from foredraft.engine.beam import EarlyStopping
-from foredraft.engine.errors import InputError
-from foredraft.engine.sampler import Processor, Sampling, require, require_count
+from foredraft.engine.errors import InputError, require, require_count
+from foredraft.engine.sampler import Processor, Sampling
 
 
 @dataclass(frozen=True, kw_only=True)

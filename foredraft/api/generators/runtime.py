@@ -8,7 +8,7 @@ from torch import nn
 
 from foredraft.api.backends import as_target, cached_backend
 from foredraft.api.engine import DEFAULT_PREFIX_CACHE, Engine
-from foredraft.candidates.registry import Draft, check_spec, make_drafter
+from foredraft.candidates.registry import DraftChoice, check_spec, make_drafter
 from foredraft.engine.budget import FixedBudget, check_budget, make_budget
 from foredraft.engine.drafter import Target
 from foredraft.engine.errors import InputError
@@ -19,7 +19,7 @@ from foredraft.engine.prefix_cache import PrefixCache
 class Runtime:
     """The backend, drafter, budget and prefix cache. An engine lends its own, but for those asked for by name."""
 
-    def __init__(self, model: Any, draft: Draft | None, budget: int | None, backend: str) -> None:
+    def __init__(self, model: Any, draft: DraftChoice | None, budget: int | None, backend: str) -> None:
         if isinstance(model, Engine):
             if backend not in ("auto", model.backend.name):
                 raise InputError(f"the engine runs on {model.backend.name}, not {backend}; pass backend= to load")

@@ -9,7 +9,7 @@ from foredraft.api.generators.inputs import Seq2SeqDriver, SequenceDriver
 from foredraft.api.generators.options import BeamOptions, SamplingOptions
 from foredraft.api.generators.runtime import Runtime
 from foredraft.api.options import known_options
-from foredraft.candidates.registry import Draft
+from foredraft.candidates.registry import DraftChoice
 from foredraft.engine.beam import BeamSearch
 from foredraft.engine.loop import Loop
 from foredraft.engine.search import SampleSearch, Search
@@ -22,7 +22,7 @@ class _Sampling(Driver):
         self,
         model: Any,
         *,
-        draft: Draft | None = None,
+        draft: DraftChoice | None = None,
         budget: int | None = None,
         backend: str = "auto",
         **options: Any,

@@ -18,8 +18,7 @@ from foredraft.api.predictor.batching import Input, Pair, as_pairs, listed, plan
 from foredraft.api.predictor.kinds import make_scorer
 from foredraft.api.predictor.scorer import Scores, Segment, device_of
 from foredraft.engine.counters import GenerationCounters
-from foredraft.engine.errors import InputError, ModelError
-from foredraft.engine.sampler import require_count
+from foredraft.engine.errors import InputError, ModelError, require_count
 
 FIELDS = ("logits", "token_embeddings", "mean_token_embeddings", "log_probs")
 

@@ -39,19 +39,19 @@ class HeadDrafter(DraftGrower):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._folder, self.config = folder, Config.load(folder)
+        self.folder, self.config = folder, Config.load(folder)
         self._roots: dict[Request, tuple[int, Tensor]] = {}  # a length, and the state that its last token came from
         self._matches: dict[Request, Matches] = {}
         self._call_time = 0.0
 
     def bind(self, target: Target) -> None:
-        require_target(self.config.target, Identity.of(target), self._folder)
+        require_target(self.config.target, Identity.of(target), self.folder)
         self.attach(target)
 
     def attach(self, target: Target) -> None:
         """Bind to a model that is known to be the head's."""
         self._vocab_size = target.backend.vocab_size
-        self._step = cell_step(load_weights(self._folder, self.config).requires_grad_(False), target.backend)
+        self._step = cell_step(load_weights(self.folder, self.config).requires_grad_(False), target.backend)
 
     def guessers(self, requests: Sequence[Request], allowance: Allowance) -> list[list[tuple[str, Guesser]]]:
         floor = 0.0

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.engine.errors import InputError, UnsupportedModelError
-from foredraft.engine.sampler import require, require_count
+from foredraft.engine.errors import InputError, UnsupportedModelError, require, require_count
 
 _ARCHITECTURES = (
     "LlamaForCausalLM",

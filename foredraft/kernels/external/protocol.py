@@ -9,8 +9,7 @@ from typing import Literal, Protocol, get_args
 import torch
 from torch import Tensor
 
-from foredraft.engine.errors import InputError
-from foredraft.engine.sampler import require_count
+from foredraft.engine.errors import InputError, require_count
 
 Mask = Literal["padding", "allowed", "barred", "additive"]
 """`padding` is [batch, keys], 1 for a real token, and leaves causality to the kernel. The others are

@@ -17,7 +17,7 @@ using Words = std::vector<int64_t>;
 // No size is a whole number of panels or blocks, and INTERMEDIATE is more than one stretch of blocks.
 constexpr int VOCAB = 61, HIDDEN = 44, INTERMEDIATE = 134, LAYERS = 2, HEADS = 2, HEAD_DIM = 20, WINDOW = 37;
 constexpr int MOST_ROWS = 13, LENGTH = MOST_ROWS * (MOST_ROWS + 1) / 2;  // one row more than any tile
-const char* const FORMATS[] = {"float32", "float16", "bfloat16", "int8", "int4"};
+const char* const FORMATS[] = {"float32", "float16", "bfloat16", "int8", "int4", "bf16-dots"};
 
 void* library;
 char trial[64];
@@ -69,8 +69,8 @@ int64_t random_model(int isa, Format format, int threads) {
         const Numbers bias = random.around(0, 0.2f, outputs);
         std::vector<uint16_t> halves;
         for (float weight : weights) halves.push_back(format == F16 ? half_of_float(weight) : bits_of_float(weight) >> 16);
-        const Part part = format == F16 || format == BF16 ? part_of(halves, format) : part_of(weights, F32);
-        call("fd_set_matrix", model, layer, role, &part, 1, role == QKV ? bias.data() : nullptr, outputs, F32);
+        const Part part = format == F16 ? part_of(halves, F16) : format == BF16 || format == BF16_DOT ? part_of(halves, BF16) : part_of(weights, F32);
+        call("fd_set_matrix", model, layer, role, &part, 1, role == QKV ? bias.data() : nullptr, outputs, format == BF16_DOT ? BF16 : F32);
     };
     const auto vector = [&](int layer, Vector which, int size) {
         call("fd_set_vector", model, layer, which, random.around(0.7f, 0.5f, size).data(), size);
@@ -86,7 +86,9 @@ int64_t random_model(int isa, Format format, int threads) {
         matrix(layer, GATE_UP, HIDDEN, 2 * INTERMEDIATE);
         matrix(layer, DOWN, INTERMEDIATE, HIDDEN);
     }
-    return format == I8 || format == I4 ? call("fd_low_bit_copy", model, format, VOCAB, nullptr, 0, nullptr, 0) : model;
+    if (format != I8 && format != I4) return model;
+    call("fd_use_halves", model);
+    return call("fd_low_bit_copy", model, format, VOCAB, nullptr, 0, nullptr, 0);
 }
 
 struct Feed {
@@ -159,16 +161,17 @@ int main(int count, char** arguments) {
     expect(count == 2, "name the library");
     library = dlopen(arguments[1], RTLD_NOW);
     expect(library, dlerror());
-    Numbers portable[I4 + 1];
+    Numbers portable[BF16_DOT + 1];
     for (int isa = 0; const char* name = invoke<const char*>("fd_isa", isa); isa++)
-        for (Format format : {F32, F16, BF16, I8, I4}) {
+        for (Format format : {F32, F16, BF16, I8, I4, BF16_DOT}) {
+            if (format == BF16_DOT && isa && !std::strstr(name, "bf16")) continue;
             std::snprintf(trial, sizeof trial, "%s %s", name, FORMATS[format]);
             const Numbers logits = invariant_logits(isa, format);
             if (isa == 0) portable[format] = logits;
-            // In the integer formats, an input's last bit can move it to the next level.
-            expect(relative_error(logits, portable[format]) < (format == I8 || format == I4 ? 1e-2 : 1e-5),
+            // Where inputs are rounded, one's last bit can move it to the next level.
+            expect(relative_error(logits, portable[format]) < (format >= I8 ? 1e-2 : 1e-5),
                    "the logits are far from the portable path's");
-            const double rounding[] = {1e-5, 5e-3, 5e-2, 8e-2, 0.5};
+            const double rounding[] = {1e-5, 5e-3, 5e-2, 8e-2, 0.5, 5e-2};
             expect(relative_error(logits, portable[F32]) < rounding[format], "the logits are far from float32's");
             if (format == I8) check_extremes(isa);
             const Part bits = part_of(logits, F32);

@@ -119,3 +119,14 @@ def test_a_real_model_matches_transformers_at_2000_tokens():
         AutoTokenizer.from_pretrained(REAL_MODEL)("one two three four, one two three four, one")["input_ids"],
     ):
         assert (all_logits(backend, ids) - model(torch.tensor([ids])).logits[0]).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+@torch.no_grad()
+def test_a_context_of_several_segments_matches_transformers(window, monkeypatch):
+    model = tiny_llama("mistral", sliding_window=window, max_position_embeddings=800)
+    tokens = random.Random(1).choices(range(259), k=780)
+    expected = model(torch.tensor([tokens])).logits[0]
+    for isa in available_isas():
+        monkeypatch.setenv("FOREDRAFT_ISA", isa)
+        assert (all_logits(NativeBackend.from_model(model), tokens) - expected).abs().max() < 1e-4

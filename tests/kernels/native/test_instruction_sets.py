@@ -8,8 +8,14 @@ import pytest
 from foredraft.kernels.native.library import available_isas, library
 
 ROOT = Path(__file__).parents[3]
-FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
-SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "neondot": "neon"}
+FORMATS = ["float32", "float16", "bfloat16", "int8", "int4", "bf16-dots"]
+SAME_BITS_AS = {
+    "avxvnni": "avx2",
+    "avx512vnni": "avx512",
+    "avx512bf16": "avx512",
+    "neondot": "neon",
+    "neonbf16": "neon",
+}
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 
@@ -27,9 +33,11 @@ def build_driver(compiler, folder):
 
 def check_report(report, isas):
     digests = {(isa, dtype): digest for isa, dtype, digest in map(str.split, report.splitlines())}
-    assert list(digests) == [(isa, dtype) for isa in isas for dtype in FORMATS]
-    assert len({digests["portable", dtype] for dtype in FORMATS}) == len(FORMATS)
-    assert digests == {(isa, dtype): digests[SAME_BITS_AS.get(isa, isa), dtype] for isa, dtype in digests}
+    with_dots = {isa: FORMATS if isa == "portable" or "bf16" in isa else FORMATS[:-1] for isa in isas}
+    assert list(digests) == [(isa, dtype) for isa in isas for dtype in with_dots[isa]]
+    for isa in isas:
+        assert all(digests[isa, dtype] == digests[SAME_BITS_AS.get(isa, isa), dtype] for dtype in FORMATS[:-1])
+        assert len({digests[isa, dtype] for dtype in with_dots[isa]}) == len(with_dots[isa])
 
 
 def test_this_cpus_instruction_sets_are_invariant_and_agree(tmp_path):
@@ -46,7 +54,10 @@ def arm_build(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cpu", "isas"), [("cortex-a72", ["neon"]), ("neoverse-n1", ["neon", "neondot"])])
+@pytest.mark.parametrize(
+    ("cpu", "isas"),
+    [("cortex-a72", ["neon"]), ("neoverse-n1", ["neon", "neondot"]), ("max", ["neon", "neondot", "neonbf16"])],
+)
 def test_an_arm_cpus_instruction_sets_are_found_are_invariant_and_agree(cpu, isas, arm_build):
     loader = Path(output_of(ARM_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()).resolve()
     check_report(output_of("qemu-aarch64", "-L", loader.parents[1], "-cpu", cpu, *arm_build), ["portable", *isas])

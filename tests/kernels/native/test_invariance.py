@@ -8,6 +8,7 @@ import torch
 from foredraft.engine.backend import Feed
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.native.library import available_isas
+from foredraft.kernels.stock import tensors_of
 from tests.support import random_tree, tiny_llama
 
 
@@ -95,6 +96,30 @@ def test_logits_are_identical_in_any_prefill_tree_batch_or_thread_count(isa, dty
     for cache, _ in sequences:
         backend.close(cache)
     assert backend.pages_in_use == 0
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "int8"])
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize("window", [None, 3, 300])
+def test_a_long_context_has_the_same_bits_however_threads_share_it(window, isa, dtype, monkeypatch):
+    """Attention sums 256 positions at a time. Here trees and windows cross those edges, in both kinds of cache."""
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    model = tiny_llama("mistral", sliding_window=window, max_position_embeddings=600).bfloat16()
+    shape, rng = NativeBackend.check_model(model), random.Random(0)
+    lone, team = (NativeBackend.from_tensors(shape, tensors_of(model), dtype=dtype, threads=n) for n in (1, 2))
+    text, steps, cache = rng.choices(range(259), k=530), lone.open(), team.open()
+    expected = torch.cat([lone.forward([Feed(steps, [token])]).logits for token in text])
+    assert torch.equal(team.forward([Feed(cache, text, outputs=530)]).logits, expected)
+    for length in (512, 509, 256, 250):
+        # Each token of the text has a wrong sibling before it, so its slot runs ahead of its position.
+        nodes = [token for right in text[length : length + 9] for token in (7, right)]
+        parents = [parent for depth in range(9) for parent in [2 * depth - 1] * 2]
+        for size in (2, 18):
+            team.crop(cache, length)
+            logits = team.forward([Feed(cache, (), nodes[:size], parents[:size], size)]).logits
+            assert torch.equal(logits[1::2], expected[length : length + size // 2])
+        team.keep(cache, range(1, 18, 2))
+        assert torch.equal(team.forward([Feed(cache, [text[length + 9]])]).logits[0], expected[length + 9])
 
 
 def test_a_tree_grown_over_several_passes_equals_one_fed_at_once():

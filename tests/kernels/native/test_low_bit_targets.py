@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import foredraft
 from foredraft import UnsupportedModelError
@@ -50,6 +52,17 @@ def round_activations(model):
     return model
 
 
+def round_cache(model):
+    """Make attention read its keys and values in 16 bits."""
+
+    def attend(module, query, key, value, *arguments, **options):
+        return sdpa_attention_forward(module, query, key.half().float(), value.half().float(), *arguments, **options)
+
+    AttentionInterface.register("halves", attend)
+    model.config._attn_implementation = "halves"
+    return model
+
+
 @pytest.mark.parametrize("name", GGUF_FAMILIES)
 def test_every_family_in_gguf_matches_transformers(name, tmp_path):
     family, settings = GGUF_FAMILIES[name]
@@ -81,7 +94,49 @@ def test_q8_0_and_q4_0_run_as_they_are(family, kind, dtype, block_bytes, isa, tm
     logits = all_logits(backend)
     assert error(logits, logits_of(model)) < 0.03
     # Rows agree to the last bits, until some activation falls on the other side of a rounding boundary.
-    assert (logits - logits_of(round_activations(model))).abs().amax(-1)[:8].median() < 1e-5
+    assert (logits - logits_of(round_cache(round_activations(model)))).abs().amax(-1)[:4].median() < 1e-5
+
+
+@pytest.mark.parametrize("isa", available_isas())
+def test_bfloat16_rounds_the_inputs_of_products_where_the_cpu_has_dot_products(isa, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    model = tiny_llama().bfloat16()
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype="float32")
+    exact, backend = all_logits(backend_of(tmp_path)), backend_of(tmp_path, dtype="bfloat16")
+    if isa != "portable" and "bf16" not in isa:
+        assert backend.dtype == "auto" and torch.equal(all_logits(backend), exact)
+        return
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())
+    assert backend.dtype == "bfloat16" and 1e-4 < error(all_logits(backend), exact) < 0.03
+    assert (all_logits(backend) - logits_of(model)).abs().amax(-1)[:8].median() < 1e-5
+    assert error(all_logits(backend.low_bit_copy("int8", sample=TOKENS)), exact) < 0.1
+
+
+def test_a_rounded_target_keeps_its_cache_in_16_bits(tiny_folder):
+    full, int8 = backend_of(tiny_folder), backend_of(tiny_folder, dtype="int8")
+    caches = full.open(), int8.open()
+    for backend, cache in zip((full, int8), caches, strict=True):
+        backend.forward([Feed(cache, TOKENS)])
+    halved = tuple(size // 2 for size in full.cache_bytes(caches[0]))
+    assert int8.cache_bytes(caches[1]) == int8.low_bit_copy("int4").cache_bytes(caches[1]) == halved
+    for exact, stored in zip(full.read_cache(caches[0]), int8.read_cache(caches[1]), strict=True):
+        assert torch.equal(stored, stored.half().float()) and error(stored, exact) < 0.05
+    int8.write_cache(copy := int8.open(), *int8.read_cache(caches[1]))
+    assert torch.equal(*(int8.forward([Feed(cache, [5])]).logits for cache in (copy, caches[1])))
+
+
+@pytest.mark.parametrize("isa", available_isas())
+def test_a_value_too_large_for_16_bits_is_stored_as_the_largest(isa, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_ISA", isa)
+    model = tiny_llama("qwen2")
+    model.model.layers[0].self_attn.v_proj.bias.data[:2] = torch.tensor([1e6, -1e6])
+    model.save_pretrained(tmp_path)
+    backend = backend_of(tmp_path, dtype="int8")
+    assert backend.forward([Feed(cache := backend.open(), TOKENS)]).logits.isfinite().all()
+    assert backend.read_cache(cache)[1][0, 0, 0, :2].tolist() == [65504, -65504]
 
 
 @pytest.mark.parametrize("isa", available_isas())
@@ -139,8 +194,9 @@ def test_an_int8_target_has_an_int4_copy_and_an_int4_target_has_none(isa, tmp_pa
     monkeypatch.setenv("FOREDRAFT_ISA", isa)
     model = write_gguf(tmp_path / "m.gguf", tiny_llama(**SIZES), "Q8_0", {"output.weight": "Q4_0"})
     int8, int4 = backend_of(tmp_path / "m.gguf"), backend_of(tmp_path / "m.gguf", dtype="int4")
-    expected = all_logits(NativeBackend.from_model(model).low_bit_copy("int4"))
-    assert torch.equal(all_logits(int8.low_bit_copy("int4")), expected)
+    exact, copy = NativeBackend.from_model(model).low_bit_copy("int4"), int8.low_bit_copy("int4")
+    assert torch.equal(*(backend.token_vectors(range(259), output=True) for backend in (exact, copy)))
+    assert error(all_logits(copy), all_logits(exact)) < 0.02  # their caches differ in precision
     assert int4.dtype == "int4" and int4.weight_bytes < 0.7 * int8.weight_bytes
     for backend, dtype in [(int8, "int8"), (int4, "int8"), (int4, "int4")]:
         with pytest.raises(UnsupportedModelError, match=f"{backend.dtype} already"):
