@@ -81,6 +81,8 @@ class NeuralDrafter(DraftGrower, ABC):
     """The target's."""
     blur: float
     """The typical error of its logits: the temperature at which they foretell the target's choice."""
+    rider = 1.0
+    """The share of `min_confidence` that a node needs to join a lone request's pass that is made anyway."""
 
     def __init__(self, max_tokens: int, min_confidence: float, independent: bool) -> None:
         super().__init__()
@@ -145,11 +147,12 @@ class NeuralDrafter(DraftGrower, ABC):
         rows, floor = _ROWS, self.min_confidence
         if is_wide(allowance):
             rows, floor = allowance.nodes // 3, floor * 8 / allowance.nodes
+        later_floor = floor * self.rider if allowance.requests == 1 and not is_wide(allowance) else floor
         depth = min(self.max_tokens, allowance.nodes, draft.request.remaining - 1, fed.depth)
         picks: dict[Path, float] = {}
         last = next(reversed(fed.nodes), ())
         for path, prob in zip([(), *paths], [1.0, *tree.probs], strict=True):
-            if prob < floor or len(picks) == rows:
+            if prob < (later_floor if picks else floor) or len(picks) == rows:
                 break
             if path in fed.nodes or len(path) >= depth:
                 continue

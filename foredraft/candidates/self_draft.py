@@ -32,6 +32,7 @@ class SelfDrafter(NeuralDrafter):
 
     name = "self"
     backend: Backend
+    rider = 0.15  # a second row adds a twentieth to the copy's pass, and spares a whole one if it is right
 
     def __init__(
         self,

@@ -1,9 +1,9 @@
-// What the two AVX2 units share. Five rows by two vectors is the largest tile that fits 16 registers.
+// What the two AVX2 units share. Six rows by two vectors is the largest tile that fits 16 registers.
 #pragma once
 
 #include <immintrin.h>
 
-constexpr int LANES = 8, TILE_ROWS = 5, WIDE_ROWS = 2, INTEGER_ROWS = 5;
+constexpr int LANES = 8, TILE_ROWS = 6, WIDE_ROWS = 2, INTEGER_ROWS = 5;
 constexpr bool BF16_DOTS = false;
 
 #include "kernels.h"

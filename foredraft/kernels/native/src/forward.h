@@ -86,7 +86,7 @@ class Forward {
                 const float* x = source.rows + (source.picks ? source.picks[row] : row) * hidden_stride;
                 normalise(input.values + row * input.stride, x, source.norm, shape.hidden, shape.norm_eps);
             }
-            if (integer) quantise_row(input, row, m.inputs);
+            if (integer) quantise_row(input, m, row, rows);
             if (paired) round_row(input, row, m.inputs);
         }
         if (!own && (source.norm || integer || paired)) team.wait();
@@ -95,7 +95,6 @@ class Forward {
             for (int64_t row = 0; row < rows; row++)
                 __builtin_memcpy(pass.hidden + row * shape.hidden, input.values + row * input.stride, 4 * shape.hidden);
         multiply(team, {m, input, rows, out, is_head ? m.outputs : stride_of(m.outputs), finish});
-        if (!is_head) team.foresee(index + 1 < shape.layers * ROLES ? weights.layers[(index + 1) / ROLES].matrices[(index + 1) % ROLES] : weights.head);
         team.wait();
     }
 
@@ -160,7 +159,11 @@ class Forward {
                                      item / pass.tile_count, pass.partials + place);
         };
         if (pass.shares_heads) {
-            team.divide(items * segments, 1, [&](int part, int) { attention(part / segments).sum_segment(part % segments, scratch); });
+            // A segment's tiles follow each other, so that only the first reads it from memory.
+            team.divide(items * segments, 1, [&](int part, int) {
+                const int tiles = pass.tile_count, head = part / tiles / segments;
+                attention(head * tiles + part % tiles).sum_segment(part / tiles % segments, scratch);
+            });
             team.wait();
             for_my(items, [&](int item) { attention(item).merge(); });
         } else {
@@ -179,6 +182,6 @@ void forward(const Weights& weights, const Pass& pass) {
 }
 
 void apply(const Matrix& m, const Input& input, int rows, float* out, Counter* counters, int threads) {
-    for (int row = 0; row < rows; row++) quantise_row(input, row, m.inputs);
+    for (int row = 0; row < rows; row++) quantise_row(input, m, row, rows);
     as_team(threads, counters, [&](Team team) { multiply(team, {m, input, rows, out, m.outputs, SET}); });
 }

@@ -88,12 +88,17 @@ struct QueryTile {
     int first, count;
 };
 
-// The input of a product, as floats and, for the formats that round it, in blocks of int8 or as bf16.
+// A block of a row's inputs, for the integer formats.
+struct RoundedBlock {
+    int8_t levels[BLOCK];
+    float scale;
+    int32_t excess;  // what the offset of the weights' levels adds to a dot product with these
+};
+
+// The input of a product, as floats and in the form that its format rounds them to.
 struct Input {
-    float* values;   // [rows][stride]
-    int8_t* bytes;   // [rows][stride] of either
-    float* scales;   // [rows][stride / BLOCK]
-    int32_t* sums;   // [rows][stride / BLOCK], of the bytes
+    float* values;  // [rows][stride]
+    void* rounded;  // bf16 [rows][stride], or RoundedBlock [tiles][blocks][the tile's rows]
     int64_t stride;
 };
 

@@ -16,8 +16,7 @@ void Linear::apply(const float* in, int64_t in_count, float* out, int64_t out_co
     if (!rows) return;
     require(in && out, "the rows are missing");
     const std::lock_guard lock(mutex);
-    const Input input = {values.sized<float>(rows * stride), bytes.sized<int8_t>(rows * stride),
-                         scales.sized<float>(rows * stride / BLOCK), sums.sized<int32_t>(rows * stride / BLOCK), stride};
+    const Input input = {values.sized<float>(rows * stride), rounded.sized<RoundedBlock>(rows * stride / BLOCK), stride};
     for (int64_t row = 0; row < rows; row++) std::copy_n(in + row * matrix.inputs, matrix.inputs, input.values + row * stride);
     std::vector<Counter> counters(2 * threads);
     isa.apply(matrix, input, int(rows), out, counters.data(), threads);

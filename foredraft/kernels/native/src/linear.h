@@ -19,5 +19,5 @@ class Linear {
     std::mutex mutex;
     Arena arena;
     Matrix matrix;
-    Scratch values, bytes, scales, sums;
+    Scratch values, rounded;
 };

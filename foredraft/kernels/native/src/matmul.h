@@ -12,7 +12,17 @@ struct Product {
     Finish finish;
 };
 
-constexpr int64_t LOOKAHEAD = 8192;  // bytes between a weight's prefetch and its use
+// Rows in tiles of at most `most`, as even as can be. The larger tiles come first.
+struct Tiles {
+    const int count, size, larger;
+
+    Tiles(int rows, int most) : count((rows + most - 1) / most), size(rows / count), larger(rows % count) {}
+    Span operator[](int tile) const { return {first(tile), first(tile + 1)}; }
+    Span around(int row) const { return (*this)[row < first(larger) ? row / (size + 1) : (row - larger) / size]; }
+    int first(int tile) const { return tile * size + least(tile, larger); }
+};
+
+constexpr int64_t LOOKAHEAD = 4096;  // bytes between a weight's prefetch and its use
 
 // Blocks that are summed on their own before they join the total. In one long sum, a single huge
 // activation would cost every later term its low bits.
@@ -33,12 +43,16 @@ struct Ahead {
     }
 };
 
+constexpr Words HIGH_HALVES = Words{} + 0xffff0000;
+
 // One vector of a panel's weights for input `k` of a block.
 template <Format F> INLINE Floats weights_at(const uint8_t* block, int k, int vector) {
     if constexpr (F == F32) return load(block + (k * 2 + vector) * 4 * LANES);
     if constexpr (F == F16) return load_halves(block + (k * 2 + vector) * 2 * LANES);
     const Words pair = load<Words>(block + (k / 2 * 2 + vector) * 4 * LANES);
-    return Floats(k % 2 ? pair & 0xffff0000 : pair << 16);
+    const Words* mask = &HIGH_HALVES;
+    asm("" : "+r"(mask));  // hidden, so that it stays in memory: AVX2's largest tile needs every register
+    return Floats(k % 2 ? pair & *mask : pair << 16);
 }
 
 template <Format F, int ROWS, int PANELS>
@@ -60,14 +74,14 @@ INLINE void add_float_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* wei
 }
 
 template <int ROWS, int PANELS>
-INLINE void add_pair_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* weights, int64_t panel_bytes, const int8_t* x,
+INLINE void add_pair_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* weights, int64_t panel_bytes, const uint16_t* x,
                            int64_t stride, Ahead& ahead) {
-    _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++, weights += 4 * COLUMNS, x += 4) {
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++, weights += 4 * COLUMNS, x += 2) {
         ahead.fetch<4 * COLUMNS, PANELS>(panel_bytes);
         Words w[2 * PANELS];
         UNROLL for (int v = 0; v < 2 * PANELS; v++) w[v] = load<Words>(weights + v / 2 * panel_bytes + v % 2 * 4 * LANES);
         UNROLL for (int row = 0; row < ROWS; row++) {
-            const Words inputs = splat_four(x + 2 * row * stride);
+            const Words inputs = Words{} + load<uint32_t>(x + row * stride);
             UNROLL for (int v = 0; v < 2 * PANELS; v++) sums[row][v] = dot_pairs(sums[row][v], w[v], inputs);
         }
     }
@@ -80,33 +94,32 @@ template <Format F> INLINE Words levels_at(const uint8_t* block, int step, int v
     return (step % 2 ? packed >> 4 : packed) & 0x0f0f0f0f;
 }
 
+// What `levels_at` adds to each level.
+constexpr int level_offset(Format format) { return format == I4 ? 8 : SIGNED_LEVELS ? 0 : 128; }
+
 // A block's dot products are exact integers; only their scaled sum over the blocks rounds.
 template <Format F, int ROWS>
-INLINE void add_integer_block(Floats (&sums)[ROWS][2], const uint8_t* weights, const Input& input, int first_row,
-                              int block, Ahead& ahead) {
-    constexpr int EXCESS = F == I4 ? 8 : SIGNED_LEVELS ? 0 : 128;  // of each level that `levels_at` gives
-    const int8_t* x = input.bytes + first_row * input.stride + block * BLOCK;
+INLINE void add_integer_block(Floats (&sums)[ROWS][2], const uint8_t* weights, const RoundedBlock* x, Ahead& ahead) {
     Ints dots[ROWS][2] = {};
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.at), 0, 2);
     ahead.at += ahead.pace * COLUMNS / 32;  // the scales
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.at - 64), 0, 2);
     UNROLL for (int step = 0; step < BLOCK / 4; step++) {
         if (F == I8 || step % 2 == 0) ahead.fetch<4 * COLUMNS, 1>(0);
         const Words levels[2] = {levels_at<F>(weights, step, 0), levels_at<F>(weights, step, 1)};
         UNROLL for (int row = 0; row < ROWS; row++)
             UNROLL for (int v = 0; v < 2; v++) {
-                const int8_t* four = x + row * input.stride + 4 * step;
+                const int8_t* four = x[row].levels + 4 * step;
                 dots[row][v] = F == I8 ? dot_bytes(dots[row][v], levels[v], four) : dot_nibbles(dots[row][v], levels[v], four);
                 pin(dots[row][v]);
             }
     }
-    UNROLL for (int row = 0; row < ROWS; row++) {
-        const int64_t at = (first_row + row) * (input.stride / BLOCK) + block;
+    const Floats scales[2] = {load_halves(weights), load_halves(weights + 2 * LANES)};
+    UNROLL for (int row = 0; row < ROWS; row++)
         UNROLL for (int v = 0; v < 2; v++) {
-            const Ints total = (F == I8 ? dots[row][v] : widen(dots[row][v])) - (Ints{} + input.sums[at]) * EXCESS;
-            const Floats scale = load_halves(weights + v * 2 * LANES) * input.scales[at];
-            sums[row][v] = multiply_add(to_floats(total), scale, sums[row][v]);
+            Ints total = F == I8 ? dots[row][v] : widen(dots[row][v]);
+            if constexpr (level_offset(F)) total -= x[row].excess;
+            sums[row][v] = multiply_add(to_floats(total), scales[v] * x[row].scale, sums[row][v]);
         }
-    }
 }
 
 // Adds the bias to a panel's sums [rows][2], `stride` vectors apart, and writes them.
@@ -127,29 +140,39 @@ void finish_panel(const Product& p, int first_row, int rows, int panel, const Fl
     }
 }
 
+template <Format F, int ROWS>
+__attribute__((noinline)) void multiply_integer_tile(const Product& p, int first_row, int panel, Ahead ahead) {
+    const int blocks = (p.matrix.inputs + BLOCK - 1) / BLOCK;
+    const uint8_t* weights = p.matrix.data + panel * p.matrix.panel_bytes;
+    const RoundedBlock* x = static_cast<const RoundedBlock*>(p.input.rounded) + int64_t(first_row) * blocks;
+    Floats sums[ROWS][2], totals[ROWS][2];
+    UNROLL for (auto& row : sums) UNROLL for (Floats& sum : row) sum = Floats{};
+    for (int block = 0; block < blocks; block++, weights += block_bytes(F, COLUMNS), x += ROWS)
+        add_integer_block<F, ROWS>(sums, weights, x, ahead);
+    UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2; v++) totals[row][v] = sums[row][v];
+    finish_panel(p, first_row, ROWS, panel, &totals[0][0], 2);
+}
+
 template <Format F, int ROWS, int PANELS>
-__attribute__((noinline)) void multiply_tile(const Product& p, int first_row, int panel, Ahead ahead) {
+__attribute__((noinline)) void multiply_float_tile(const Product& p, int first_row, int panel, Ahead ahead) {
     const int64_t panel_bytes = p.matrix.panel_bytes, stride = p.input.stride;
     const uint8_t* weights = p.matrix.data + panel * panel_bytes;
-    const float* x = p.input.values + first_row * stride;
-    const int blocks = int(panel_bytes / block_bytes(F, COLUMNS));
+    const int blocks = (p.matrix.inputs + BLOCK - 1) / BLOCK;
     const int turn = blocks - int(LOOKAHEAD / block_bytes(F, COLUMNS));
-    Floats totals[ROWS][2 * PANELS] = {};
+    Floats totals[ROWS][2 * PANELS];
     for (int block = 0; block < blocks;) {
         Floats sums[ROWS][2 * PANELS];
         UNROLL for (auto& row : sums) UNROLL for (Floats& sum : row) sum = Floats{};
-        for (const int end = least(block + STRETCH, blocks); block < end; block++) {
+        for (const int end = least(block + STRETCH, blocks); block < end; block++, weights += block_bytes(F, COLUMNS)) {
             if (PANELS > 1 && block == turn) ahead.at += (PANELS - 1) * panel_bytes;  // on to the next tile's panels
-            if constexpr (F == I8 || F == I4)
-                add_integer_block<F, ROWS>(sums, weights, p.input, first_row, block, ahead);
-            else if constexpr (F == BF16_DOT)
-                add_pair_block<ROWS, PANELS>(sums, weights, panel_bytes, p.input.bytes + 2 * (first_row * stride + block * BLOCK),
-                                             stride, ahead);
+            const int64_t at = first_row * stride + block * BLOCK;
+            if constexpr (F == BF16_DOT)
+                add_pair_block<ROWS, PANELS>(sums, weights, panel_bytes, static_cast<const uint16_t*>(p.input.rounded) + at, stride, ahead);
             else
-                add_float_block<F, ROWS, PANELS>(sums, weights, panel_bytes, x + block * BLOCK, stride, ahead);
-            weights += block_bytes(F, COLUMNS);
+                add_float_block<F, ROWS, PANELS>(sums, weights, panel_bytes, p.input.values + at, stride, ahead);
         }
-        UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) totals[row][v] += sums[row][v];
+        if (block > STRETCH) UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) sums[row][v] += totals[row][v];
+        UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2 * PANELS; v++) totals[row][v] = sums[row][v];
         asm volatile("" : : "r"(totals) : "memory");  // the registers are for `sums`
     }
     for (int next = 0; next < PANELS; next++)
@@ -160,23 +183,25 @@ template <Format F> void multiply_as(Team& team, const Product& p) {
     constexpr bool INTEGER = F == I8 || F == I4;
     constexpr int MOST_ROWS = INTEGER ? INTEGER_ROWS : TILE_ROWS;
     const Matrix& m = p.matrix;
-    const int tiles = (p.rows + MOST_ROWS - 1) / MOST_ROWS;
+    const Tiles tiles(p.rows, MOST_ROWS);
+    // A lone tile fetches weights shortly before it uses them. Several use a panel from the cache,
+    // and each fetches its share of the next one.
+    const int64_t lead = tiles.count == 1 ? LOOKAHEAD : m.panel_bytes;
+    const int64_t share = m.panel_bytes / tiles.count, pace = (63 + tiles.count) / tiles.count;
     // A row or two make too few chains of additions to fill the pipeline; a second panel doubles them.
     const bool wide = !INTEGER && p.rows <= WIDE_ROWS;
     team.divide(m.panels, wide ? 2 : 1, [&](int panel, int panels) {
-        const uintptr_t here = reinterpret_cast<uintptr_t>(m.data) + panel * m.panel_bytes;
+        const uintptr_t coming = reinterpret_cast<uintptr_t>(m.data) + panel * m.panel_bytes + lead;
         if constexpr (!INTEGER)
             if (panels == 2)
-                return with_count<WIDE_ROWS>(p.rows, [&](auto rows) {
-                    multiply_tile<F, rows.value, 2>(p, 0, panel, {here + LOOKAHEAD, 64});
-                });
-        for (int tile = 0; tile < tiles; tile++) {
-            const Span span = part_of(p.rows, tile, tiles);
-            // Several tiles use a panel from the cache, and each fetches its share of the next one.
-            const Ahead ahead = tiles == 1 ? Ahead{here + LOOKAHEAD, 64}
-                                           : Ahead{here + m.panel_bytes + m.panel_bytes * tile / tiles, (63 + tiles) / tiles};
-            with_count<MOST_ROWS>(span.end - span.first, [&](auto rows) { multiply_tile<F, rows.value, 1>(p, span.first, panel, ahead); });
-        }
+                return with_count<WIDE_ROWS>(p.rows, [&](auto rows) { multiply_float_tile<F, rows.value, 2>(p, 0, panel, {coming, pace}); });
+        for (int tile = 0; tile < tiles.count; tile++)
+            with_count<MOST_ROWS>(tiles[tile].end - tiles[tile].first, [&](auto rows) {
+                if constexpr (INTEGER)
+                    multiply_integer_tile<F, rows.value>(p, tiles[tile].first, panel, {coming + tile * share, pace});
+                else
+                    multiply_float_tile<F, rows.value, 1>(p, tiles[tile].first, panel, {coming + tile * share, pace});
+            });
     });
 }
 

@@ -30,12 +30,12 @@ Format Model::set_matrix(int64_t layer, int64_t role, const std::vector<Part>& p
     require(!bias || bias_count == outputs[role] * (role == GATE_UP ? 2 : 1), "its bias doesn't match the config");
     Matrix& place = role == EMBEDDING ? weights.embedding : role == HEAD ? weights.head : layer_at(layer).matrices[role];
     const auto too_wide = [&](const Part& part) { return part.format != I4 && part.format != widest; };
-    const bool rounded = widest >= I8 && std::any_of(parts.begin(), parts.end(), too_wide);
+    const bool narrowed = widest >= I8 && std::any_of(parts.begin(), parts.end(), too_wide);
     Arena &home = role == EMBEDDING ? shared->embedding : arena, temporary;
-    const Matrix exact = pack_matrix(rounded ? temporary : home, isa.lanes, parts, bias, inputs[role], outputs[role],
+    const Matrix exact = pack_matrix(narrowed ? temporary : home, isa.lanes, parts, bias, inputs[role], outputs[role],
                                      role == GATE_UP, threads);
-    place = rounded ? allocate_matrix(home, isa.lanes, Format(widest), exact.inputs, exact.outputs, exact.gated, bias) : exact;
-    if (rounded) isa.quantise(exact, place, nullptr, nullptr, threads);
+    place = narrowed ? allocate_matrix(home, isa.lanes, Format(widest), exact.inputs, exact.outputs, exact.gated, bias) : exact;
+    if (narrowed) isa.quantise(exact, place, nullptr, nullptr, threads);
     if (widest == BF16 && place.format == BF16 && isa.bf16_dots) place.format = BF16_DOT;
     if (role == EMBEDDING && !weights.head.data) weights.head = place;
     return place.format;
@@ -87,15 +87,13 @@ void Model::forward(const int64_t* words, int64_t count, float* logits, int64_t 
 
     // The padding of a buffer's rows is never written, so it stays zero: each keeps one stride.
     const int64_t mixed_size = s.heads * s.head_dim;
-    const int64_t widest = round_up(stride_of(std::max<int64_t>({s.hidden, mixed_size, s.intermediate})), 16 * BLOCK);
+    const int64_t widest = round_up(stride_of(std::max<int64_t>({s.hidden, mixed_size, s.intermediate})), BLOCK);
     const int64_t copies = rows <= FEW_ROWS ? threads : 1;
-    const int64_t own_values = rows * stride_of(s.hidden), own_bytes = 2 * rows * widest, own_blocks = rows * widest / BLOCK;
-    const Input all = {values.sized<float>(copies * own_values), bytes.sized<int8_t>(copies * own_bytes),
-                       scales.sized<float>(copies * own_blocks), sums.sized<int32_t>(copies * own_blocks), 0};
+    const int64_t own_values = rows * stride_of(s.hidden), own_rounded = rows * widest;  // two bytes an input suit any format
+    float* all_values = values.sized<float>(copies * own_values);
+    uint16_t* all_rounded = rounded.sized<uint16_t>(copies * own_rounded);
     std::vector<Input> inputs;
-    for (int64_t i = 0; i < copies; i++)
-        inputs.push_back({all.values + i * own_values, all.bytes + i * own_bytes, all.scales + i * own_blocks,
-                          all.sums + i * own_blocks, 0});
+    for (int64_t i = 0; i < copies; i++) inputs.push_back({all_values + i * own_values, all_rounded + i * own_rounded, 0});
     std::vector<Counter> counters(stages_of(s) * threads);
 
     Pass pass = {};

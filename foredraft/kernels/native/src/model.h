@@ -58,5 +58,5 @@ class Model {
     Weights weights = {};
     std::vector<Layer> layers;
     Arena arena;
-    Scratch rotations, residual, qkv, mixed, gated, values, bytes, scales, sums, scratch, partials;
+    Scratch rotations, residual, qkv, mixed, gated, values, rounded, scratch, partials;
 };

@@ -2,21 +2,24 @@
 #pragma once
 
 // A row's scales depend on that row alone, so integer products are row-invariant too.
-void quantise_row(const Input& input, int row, int size) {
-    for (int block = 0; block * BLOCK < size; block++) {
-        const int64_t at = row * input.stride + block * BLOCK, index = row * (input.stride / BLOCK) + block;
+void quantise_row(const Input& input, const Matrix& m, int row, int rows) {
+    const int blocks = int(round_up(m.inputs, BLOCK) / BLOCK), offset = level_offset(m.format);
+    const Span tile = Tiles(rows, INTEGER_ROWS).around(row);
+    const float* x = input.values + row * input.stride;
+    RoundedBlock* out = static_cast<RoundedBlock*>(input.rounded) + int64_t(tile.first) * blocks + (row - tile.first);
+    for (int block = 0; block < blocks; block++, x += BLOCK, out += tile.end - tile.first) {
         Floats largest = {}, sum = {};
-        UNROLL for (int k = 0; k < BLOCK; k += LANES) largest = most(largest, magnitude(load(input.values + at + k)));
+        UNROLL for (int k = 0; k < BLOCK; k += LANES) largest = most(largest, magnitude(load(x + k)));
         const float limit = most_of(largest), gain = limit > 1e-30f ? 127 / limit : 0;
+        uint32_t levels[BLOCK];
         UNROLL for (int k = 0; k < BLOCK; k += LANES) {
-            using Bytes = uint8_t __attribute__((vector_size(LANES)));
-            const Floats scaled = load(input.values + at + k) * gain;
-            store(input.bytes + at + k, __builtin_convertvector(nearest_bits(scaled), Bytes));
-            sum += nearest(scaled);
+            store(levels + k, Words(load(x + k) * gain + ROUNDER));
+            sum += nearest(load(x + k) * gain);
         }
+        _Pragma("GCC unroll 1") for (int k = 0; k < BLOCK; k++) out->levels[k] = int8_t(levels[k]);  // a loop, for the compiler to pack
         const float total = sum_of(sum);  // NaN if any value is, and then so is the scale
-        input.sums[index] = total == total ? int32_t(total) : 0;
-        input.scales[index] = total == total ? limit / 127 : total;
+        out->excess = total == total ? int32_t(total) * offset : 0;
+        out->scale = total == total ? limit / 127 : total;
     }
 }
 
@@ -25,7 +28,7 @@ void round_row(const Input& input, int row, int size) {
     using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
     for (int64_t at = row * input.stride, end = at + round_up(size, BLOCK); at < end; at += LANES) {
         const Words bits = load<Words>(input.values + at);
-        store(input.bytes + 2 * at, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts));
+        store(static_cast<uint16_t*>(input.rounded) + at, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts));
     }
 }
 
@@ -35,15 +38,16 @@ template <Format F> INLINE Floats level_of(Floats weight, Floats gain) {
     return least(most(nearest(weight * gain), splat(F == I8 ? -127 : -8)), splat(F == I8 ? 127 : 7));
 }
 
-// The scale of each column's block. With only 16 levels it pays to try several, clipping the
-// largest weight more or less, and to keep the one with the least weighted squared error.
+// The scale of each column's block. It tries several levels for the largest weight, clipped or not,
+// and keeps the scale with the least weighted squared error.
 template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], const float* importance) {
     Floats extreme = {};
     for (Floats weight : weights) extreme = magnitude(weight) > magnitude(extreme) ? weight : extreme;
-    if constexpr (F == I8) return magnitude(extreme) / 127.0f;
-    Floats best = extreme / -8.0f, best_fit = {};
+    constexpr float NIBBLES[] = {-8, -7, -7.3f, -7.65f, -8.35f, -8.7f, -9.2f, 7, 7.4f};
+    constexpr float BYTES[] = {127, 127.5f, 126.4f, 125.7f, 125, 124.2f, 123.4f, 122.6f, 121.8f};
+    const auto& levels = F == I8 ? BYTES : NIBBLES;
+    Floats best = extreme / levels[0], best_fit = {};
     const Floats unit = inverse_or_zero(extreme);
-    constexpr float levels[] = {-8, -7, -7.3f, -7.65f, -8.35f, -8.7f, -9.2f, 7, 7.4f};
     for (float level : levels) {
         Floats cross = {}, square = {};
         for (int k = 0; k < BLOCK; k++) {

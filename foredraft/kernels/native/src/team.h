@@ -17,26 +17,13 @@ class Team {
     Team(int me, int size, Counter* counters, int stride)
         : me(me), size(size), arrivals(counters), stage(counters + stride), stride(stride) {}
 
-    // Names the weights that come next. Memory would be idle at the barriers before them, so
-    // a thread that waits there fetches the start of its share.
-    void foresee(const Matrix& m) {
-        const Span panels = share(m.panels, me);
-        coming = m.data + panels.first * m.panel_bytes;
-        coming_bytes = least((panels.end - panels.first) * m.panel_bytes, FORESEEN);
-    }
-
     // Spins, since a stage lasts microseconds; then yields, in case the cores are oversubscribed.
     void wait() {
         if (size == 1) return;
         expected += size;
         __atomic_add_fetch(&arrivals->value, 1, __ATOMIC_ACQ_REL);
-        for (int spins = 0; __atomic_load_n(&arrivals->value, __ATOMIC_ACQUIRE) < expected;) {
-            if (coming_bytes >= 512) {
-                UNROLL for (int line = 0; line < 512; line += 64) __builtin_prefetch(coming + line, 0, 2);
-                coming += 512, coming_bytes -= 512;
-                continue;
-            }
-            if (spins++ > 4000) sched_yield();
+        for (int spins = 0; __atomic_load_n(&arrivals->value, __ATOMIC_ACQUIRE) < expected; spins++) {
+            if (spins > 4000) sched_yield();
 #if defined(__x86_64__)
             __builtin_ia32_pause();
 #endif
@@ -46,25 +33,23 @@ class Team {
     Span share(int count, int thread) const { return part_of(count, thread, size); }
 
     // Runs body(first, count) over `count` items, `bite` at a time. A thread goes through its own
-    // share in order, which keeps its reads sequential, then helps those that are behind.
+    // share in order, which keeps its reads sequential, then helps those that are behind. It claims
+    // a quarter of what is left at once, since a claim has to wait for all its earlier writes.
     template <class Body> INLINE void divide(int count, int bite, Body body) {
         for (int turn = 0; turn < size; turn++) {
             const int owner = (me + turn) % size;
             const Span span = share(count, owner);
             int* taken = &stage[owner].value;
-            while (span.first + __atomic_load_n(taken, __ATOMIC_RELAXED) < span.end) {
-                const int first = span.first + __atomic_fetch_add(taken, bite, __ATOMIC_RELAXED);
-                if (first < span.end) body(first, least(bite, span.end - first));
+            for (int left; (left = span.end - span.first - __atomic_load_n(taken, __ATOMIC_RELAXED)) > 0;) {
+                const int claim = most(left / 4 / bite, 1) * bite;
+                int first = span.first + __atomic_fetch_add(taken, claim, __ATOMIC_RELAXED);
+                for (const int end = least(first + claim, span.end); first < end; first += bite) body(first, least(bite, end - first));
             }
         }
         stage += stride;
     }
 
   private:
-    static constexpr int64_t FORESEEN = 192 << 10;  // well within an L2 cache
-
-    const uint8_t* coming = nullptr;
-    int64_t coming_bytes = 0;
     Counter *arrivals, *stage;
     int stride, expected = 0;
 };

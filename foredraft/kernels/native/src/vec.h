@@ -60,16 +60,20 @@ constexpr float ROUNDER = 12582912.0f;
 INLINE Floats nearest(Floats value) { return value + ROUNDER - ROUNDER; }
 INLINE Words nearest_bits(Floats value) { return Words(value + ROUNDER) - Words(splat(ROUNDER)); }
 
+template <class T, int N> struct Narrow { typedef T Vector __attribute__((vector_size(sizeof(T) * N))); };
+
 // Folds the lanes pairwise, in one fixed order.
-template <class Fold> INLINE float fold(Floats value, Fold both) {
-    float lanes[LANES];
-    store(lanes, value);
-    UNROLL for (int half = LANES / 2; half; half /= 2)
-        UNROLL for (int lane = 0; lane < half; lane++) lanes[lane] = both(lanes[lane], lanes[lane + half]);
-    return lanes[0];
+template <class T, class Vector, class Fold> INLINE T fold(Vector value, Fold both) {
+    if constexpr (sizeof value == 4 * sizeof(T)) {
+        return both(both(value[0], value[2]), both(value[1], value[3]));
+    } else {
+        typename Narrow<T, sizeof value / sizeof(T) / 2>::Vector halves[2];
+        store(halves, value);
+        return fold<T>(both(halves[0], halves[1]), both);
+    }
 }
-INLINE float sum_of(Floats value) { return fold(value, [](float a, float b) { return a + b; }); }
-INLINE float most_of(Floats value) { return fold(value, [](float a, float b) { return most(a, b); }); }
+INLINE float sum_of(Floats value) { return fold<float>(value, [](auto a, auto b) { return a + b; }); }
+INLINE float most_of(Floats value) { return fold<float>(value, [](auto a, auto b) { return most(a, b); }); }
 
 // e^x to about an ulp. The floor keeps results, and their products, clear of slow denormals.
 INLINE Floats exponential(Floats x) {
