@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(max_new_tokens=1024)
 
 
+@options.quick_start()
 def run(args: Namespace) -> int:
     from foredraft.api.engine import Options
 

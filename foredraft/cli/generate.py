@@ -42,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_ray_option(parser)
 
 
+@options.quick_start()
 def run(args: Namespace) -> None:
     _check(args)
     rows = _read_rows(args)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from foredraft.engine.errors import InputError
@@ -98,6 +100,18 @@ def ray_hint(args: Namespace) -> str:
 def load_options(args: Namespace) -> dict[str, Any]:
     """The keyword arguments of `foredraft.load` that the command has flags for, `model` included."""
     return {name: getattr(args, name) for name in _LOAD if name in args}
+
+
+@contextmanager
+def quick_start() -> Iterator[None]:
+    """Collect garbage seldom. Importing torch and transformers makes a million objects that all stay,
+    and at the usual pace the collector would spend half a second on them."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def load_engine(args: Namespace) -> Engine:

@@ -94,6 +94,7 @@ class Forward {
         if (team.me == 0 && is_head && pass.hidden)
             for (int64_t row = 0; row < rows; row++)
                 __builtin_memcpy(pass.hidden + row * shape.hidden, input.values + row * input.stride, 4 * shape.hidden);
+        if (is_head && pass.moments) return;  // only its inputs were wanted
         multiply(team, {m, input, rows, out, is_head ? m.outputs : stride_of(m.outputs), finish});
         team.wait();
     }
@@ -125,13 +126,12 @@ class Forward {
     }
 
     template <int STRIDE> void write(uint16_t* to, const float* head) const {
-        constexpr float LARGEST = 65504;
         for (int d = 0; d < shape.head_dim; d += LANES) {
             Floats numbers = {};
             if (d + LANES <= shape.head_dim) numbers = load(head + d);
             else __builtin_memcpy(&numbers, head + d, 4 * (shape.head_dim - d));
             uint16_t halves[LANES];
-            store_halves(halves, least(most(numbers, splat(-LARGEST)), splat(LARGEST)));
+            store_halves(halves, within_halves(numbers));
             for (int lane = 0; lane < LANES && d + lane < shape.head_dim; lane++) to[(d + lane) * STRIDE] = halves[lane];
         }
     }

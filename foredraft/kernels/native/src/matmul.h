@@ -217,21 +217,19 @@ void multiply(Team& team, const Product& p) {
 }
 
 // `weights_at` for a float format that is known only at run time.
-INLINE Floats float_weights_at(const Matrix& m, int panel, int input, int vector) {
-    const uint8_t* block = m.data + panel * m.panel_bytes + input / BLOCK * block_bytes(m.format, COLUMNS);
-    if (m.format == F32) return weights_at<F32>(block, input % BLOCK, vector);
-    if (m.format == F16) return weights_at<F16>(block, input % BLOCK, vector);
-    return weights_at<BF16>(block, input % BLOCK, vector);
+INLINE Floats float_weights_at(Format format, const uint8_t* block, int k, int vector) {
+    if (format == F32) return weights_at<F32>(block, k, vector);
+    return format == F16 ? weights_at<F16>(block, k, vector) : weights_at<BF16>(block, k, vector);
 }
 
 void unpack(const Matrix& m, int output, float* weights) {
     const int panel = output / COLUMNS, column = output % COLUMNS;
     for (int i = 0; i < m.inputs; i++) {
+        const uint8_t* block = m.data + panel * m.panel_bytes + i / BLOCK * block_bytes(m.format, COLUMNS);
         if (m.format != I8 && m.format != I4) {
-            weights[i] = float_weights_at(m, panel, i, column / LANES)[column % LANES];
+            weights[i] = float_weights_at(m.format, block, i % BLOCK, column / LANES)[column % LANES];
             continue;
         }
-        const uint8_t* block = m.data + panel * m.panel_bytes + i / BLOCK * block_bytes(m.format, COLUMNS);
         const int k = i % BLOCK, step = k / (m.format == I8 ? 4 : 8);
         const int byte = block[2 * COLUMNS + 4 * (step * COLUMNS + column) + k % 4];
         const int level = m.format == I8 ? byte - 128 : (k % 8 < 4 ? byte & 15 : byte >> 4) - 8;

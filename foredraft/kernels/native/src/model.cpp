@@ -78,7 +78,7 @@ void Model::forward(const int64_t* words, int64_t count, float* logits, int64_t 
     const Shape& s = shape();
     Plan plan(s, isa.tile_rows, shared->caches, words, count);
     const int64_t rows = plan.rows.size(), outputs = plan.output_rows.size();
-    require(logit_count == outputs * weights.head.outputs && (logits || !outputs), "the logits have the wrong size");
+    require(moments || (logit_count == outputs * weights.head.outputs && (logits || !outputs)), "the logits have the wrong size");
     require(!hidden || hidden_count == outputs * s.hidden, "the hidden states have the wrong size");
     for (int64_t layer : taps.layers) layer_at(layer);
     require(taps.count == rows * int64_t(taps.layers.size()) * s.hidden && (taps.states || !taps.count),
@@ -147,12 +147,11 @@ std::vector<std::vector<float>> Model::moments_of(const std::vector<int64_t>& sa
     for (std::vector<float>& sums : moments) places.push_back(sums.data());
 
     const int64_t size = sample.size();
-    std::vector<float> logits(size * weights.head.outputs);
     std::vector<int64_t> words = {0, size, 0, size};
     words.insert(words.end(), sample.begin(), sample.end());
     words[0] = shared->caches.open();
     try {
-        forward(words.data(), words.size(), logits.data(), logits.size(), nullptr, 0, {}, places.data());
+        forward(words.data(), words.size(), nullptr, 0, nullptr, 0, {}, places.data());
     } catch (...) {
         shared->caches.close(words[0]);
         throw;

@@ -27,6 +27,7 @@ class Model {
                       int64_t widest);
     void set_vector(int64_t layer, int64_t which, const float* values, int64_t count);
     // See Plan for `words`. The two outputs come with the number of floats that they have room for.
+    // A pass that gathers `moments` gives no logits.
     void forward(const int64_t* words, int64_t count, float* logits, int64_t logit_count, float* hidden,
                  int64_t hidden_count, const Taps& taps = {}, float** moments = nullptr);
     void token_vectors(bool output, const std::vector<int64_t>& tokens, float* out, int64_t count) const;

@@ -67,6 +67,8 @@ void pack_column(const SourceRow& row, uint8_t* panel, Format format, int column
         for (int k = first; k < end; k++) halves[int64_t(k) * columns + column] = row.at<uint16_t>(k);
         return;
     }
+    if (row.format == BF16)
+        for (; first + 2 <= end; first += 2) std::memcpy(halves + (int64_t(first / 2) * columns + column) * 2, row.data + 2 * first, 4);
     const int step = row.format == F32 ? 2 : 1;  // a float's high half is its bf16
     for (int k = first; k < end; k++)
         halves[(int64_t(k / 2) * columns + column) * 2 + k % 2] = row.at<uint16_t>(int64_t(k + 1) * step - 1);

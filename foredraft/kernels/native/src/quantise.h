@@ -35,40 +35,45 @@ void round_row(const Input& input, int row, int size) {
 INLINE Floats inverse_or_zero(Floats x) { return magnitude(x) > 1e-30f ? 1.0f / x : Floats{}; }
 
 template <Format F> INLINE Floats level_of(Floats weight, Floats gain) {
-    return least(most(nearest(weight * gain), splat(F == I8 ? -127 : -8)), splat(F == I8 ? 127 : 7));
+    return clamp(nearest(weight * gain), F == I8 ? -127 : -8, F == I8 ? 127 : 7);
 }
 
 // The scale of each column's block. It tries several levels for the largest weight, clipped or not,
 // and keeps the scale with the least weighted squared error.
 template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], const float* importance) {
-    Floats extreme = {};
-    for (Floats weight : weights) extreme = magnitude(weight) > magnitude(extreme) ? weight : extreme;
-    constexpr float NIBBLES[] = {-8, -7, -7.3f, -7.65f, -8.35f, -8.7f, -9.2f, 7, 7.4f};
-    constexpr float BYTES[] = {127, 127.5f, 126.4f, 125.7f, 125, 124.2f, 123.4f, 122.6f, 121.8f};
+    Floats high = {}, low = {};
+    for (Floats weight : weights) high = most(high, weight), low = least(low, weight);
+    const Floats extreme = -low > high ? low : high;
+    constexpr float NIBBLES[9] = {-8, -7, -7.3f, -7.65f, -8.35f, -8.7f, -9.2f, 7, 7.4f};
+    constexpr float BYTES[9] = {127, 127.5f, 126.4f, 125.7f, 125, 124.2f, 123.4f, 122.6f, 121.8f};
     const auto& levels = F == I8 ? BYTES : NIBBLES;
     Floats best = extreme / levels[0], best_fit = {};
     const Floats unit = inverse_or_zero(extreme);
-    for (float level : levels) {
-        Floats cross = {}, square = {};
-        for (int k = 0; k < BLOCK; k++) {
-            const Floats q = level_of<F>(weights[k], unit * level), weighted = q * importance[k];
-            cross = multiply_add(weighted, weights[k], cross);
-            square = multiply_add(weighted, q, square);
+    constexpr int AT_ONCE = 3;  // for enough chains of additions
+    for (int first = 0; first < 9; first += AT_ONCE) {
+        Floats cross[AT_ONCE] = {}, square[AT_ONCE] = {};
+        _Pragma("GCC unroll 1") for (int k = 0; k < BLOCK; k++)
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                const Floats q = level_of<F>(weights[k], unit * levels[first + i]), weighted = q * importance[k];
+                cross[i] = multiply_add(weighted, weights[k], cross[i]);
+                square[i] = multiply_add(weighted, q, square[i]);
+            }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            const Floats scale = cross[i] * inverse_or_zero(square[i]), fit = scale * cross[i];
+            best = fit > best_fit ? scale : best;
+            best_fit = most(best_fit, fit);
         }
-        const Floats scale = cross * inverse_or_zero(square), fit = scale * cross;
-        best = fit > best_fit ? scale : best;
-        best_fit = most(best_fit, fit);
     }
     return best;
 }
 
 // One vector of a panel's weights for each input of a block, from any format.
 INLINE void read_block(const Matrix& m, int panel, int block, int vector, Floats (&weights)[BLOCK]) {
+    const uint8_t* from = m.data + panel * m.panel_bytes + block * block_bytes(m.format, COLUMNS);
     if (m.format != I8 && m.format != I4) {
-        for (int k = 0; k < BLOCK; k++) weights[k] = float_weights_at(m, panel, block * BLOCK + k, vector);
+        UNROLL for (int k = 0; k < BLOCK; k++) weights[k] = float_weights_at(m.format, from, k, vector);
         return;
     }
-    const uint8_t* from = m.data + panel * m.panel_bytes + block * block_bytes(m.format, COLUMNS);
     const Floats scale = load_halves(from + 2 * vector * LANES);
     const int per_lane = m.format == I8 ? 4 : 8, zero = m.format == I8 ? 128 : 8;
     for (int step = 0; step < BLOCK / per_lane; step++) {
@@ -89,7 +94,7 @@ void quantise_vector(const Matrix& from, const Matrix& to, int panel, int vector
         for (int k = 0; k < BLOCK; k++) importance[k] = variances ? variances[block * BLOCK + k] : 1;
         uint8_t* out = to.data + panel * to.panel_bytes + block * block_bytes(F, COLUMNS);
         const Floats wanted = best_scale<F>(weights, importance);
-        for (int lane = 0; lane < LANES; lane++) store(out + 2 * (vector * LANES + lane), half_of_float(wanted[lane]));
+        store_halves(reinterpret_cast<uint16_t*>(out) + vector * LANES, within_halves(wanted));
         const Floats scale = load_halves(out + 2 * vector * LANES), gain = inverse_or_zero(scale);
         constexpr int PER_LANE = F == I8 ? 4 : 8;
         for (int step = 0; step < BLOCK / PER_LANE; step++) {

@@ -55,6 +55,17 @@ INLINE Words splat_four(const int8_t* bytes) { return Words{} + load<uint32_t>(b
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 
+
+// The bounds are hidden from GCC, which compares and blends with constants where one instruction would do.
+INLINE Floats clamp(Floats value, float low, float high) {
+    Floats bounds[2] = {splat(low), splat(high)};
+#if defined(__x86_64__)
+    asm("" : "+v"(bounds[0]), "+v"(bounds[1]));
+#endif
+    return least(most(value, bounds[0]), bounds[1]);
+}
+INLINE Floats within_halves(Floats value) { return clamp(value, -65504, 65504); }
+
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
 constexpr float ROUNDER = 12582912.0f;
 INLINE Floats nearest(Floats value) { return value + ROUNDER - ROUNDER; }
@@ -77,7 +88,7 @@ INLINE float most_of(Floats value) { return fold<float>(value, [](auto a, auto b
 
 // e^x to about an ulp. The floor keeps results, and their products, clear of slow denormals.
 INLINE Floats exponential(Floats x) {
-    x = least(most(x, splat(-60)), splat(80));
+    x = clamp(x, -60, 80);
     const Floats twos = nearest(x * 1.44269504f);
     Floats rest = multiply_add(twos, splat(-0.693359375f), x);  // ln 2 in two parts
     rest = multiply_add(twos, splat(2.12194440e-4f), rest);
