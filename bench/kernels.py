@@ -16,21 +16,21 @@ from importlib import import_module
 from itertools import product
 from pathlib import Path
 
+import torch
+
 import foredraft
 from foredraft.engine.backend import Feed
 
-ROWS = (1, 2, 3, 4, 6, 8, 16, 32, 256)
-VECTOR_BYTES = {"portable": 16, "avx2": 32, "avx512": 64, "avx512vnni": 64}
+ROWS = (1, 2, 3, 4, 5, 6, 8, 16, 32, 256)
 
 
 def machine(isa, size):
-    """Probes that read as much memory as the weights fill, with vectors as wide as the kernels'."""
+    """Probes that read as much memory as the weights and the cache fill, with vectors as wide as the kernels'."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
         source, built = Path(__file__).with_name("machine.cpp"), Path(folder, "machine.so")
-        subprocess.run(
-            [os.environ.get("CXX", "c++"), *flags, f"-DWIDTH={VECTOR_BYTES[isa]}", source, "-o", built], check=True
-        )
+        width = 64 if isa.startswith("avx512") else 32 if isa.startswith("avx") else 16
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, f"-DWIDTH={width}", source, "-o", built], check=True)
         probes = ctypes.CDLL(str(built))
     probes.read_speed.restype = probes.fma_speed.restype = ctypes.c_double
     probes.allocate(ctypes.c_int64(size))
@@ -76,36 +76,40 @@ def python_share(engine):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--context", type=int, default=64)
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="the first is the yardstick")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
 
-    engine = foredraft.load(args.model, draft="lookup", backend="native", prefix_cache=0)
+    engine = foredraft.load(args.model, draft="lookup", backend="native", dtype=args.dtype, prefix_cache=0)
     backend, cache = engine.backend, engine.backend.open()
-    copy = backend.low_bit_copy("int4")
-    backend.forward([Feed(cache, list(range(200, 200 + args.context)))])
-    probes, samples = machine(backend.isa, backend.weight_bytes), defaultdict(list)
+    copy = None if backend.dtype == "int4" else backend.low_bit_copy("int4")
+    shape = backend.shape  # speed doesn't depend on what the context says, so it needn't be prefilled
+    backend.write_cache(cache, *torch.randn(2, shape.layers, shape.kv_heads, args.context, shape.head_dim))
+    size = backend.weight_bytes + backend.cache_bytes(cache)[0]
+    probes, samples = machine(backend.isa, size), defaultdict(list)
     patterns = list(product((1, 2, 4), (0, 2048)))
     for _ in range(args.rounds):
         for pattern in patterns:
             samples[pattern].append(probes.read_speed(backend.threads, *pattern))
         samples["fma"].append(probes.fma_speed(backend.threads))
-        for rows in ROWS:
+        for rows in args.rows:
             samples[rows] += [pass_time(backend, cache, rows) for _ in range(3 if rows <= 8 else 1)]
-        for rows in ROWS[:4]:
+        for rows in args.rows[:4] if copy else ():
             samples["int4", rows] += [pass_time(copy, cache, rows) for _ in range(3)]
     median = {key: statistics.median(values) for key, values in samples.items()}
     bandwidth, peak = max(median[pattern] for pattern in patterns), median["fma"]
 
     print(f"{args.model}: {backend.isa}, {backend.threads} threads, {args.context} tokens of context")
     print(f"read bandwidth {bandwidth / 1e9:.1f} GB/s (the best pattern), FMA peak {2 * peak / 1e9:.0f} GFLOP/s")
-    print(f"{'rows':>5} {'ms':>9} {'x 1 row':>8} {'bandwidth':>10} {'FMA peak':>9} {'int4 ms':>8}")
-    for rows in ROWS:
+    print(f"{'rows':>5} {'ms':>9} {'x first':>8} {'bandwidth':>10} {'FMA peak':>9} {'int4 ms':>8}")
+    for rows in args.rows:
         seconds = median[rows]
-        read = backend.weight_bytes / seconds
+        read = size / seconds
         low_bit = f"{1e3 * median['int4', rows]:8.2f}" if ("int4", rows) in median else ""
         print(
-            f"{rows:5} {1e3 * seconds:9.2f} {seconds / median[1]:8.2f} {read / bandwidth:10.0%} "
+            f"{rows:5} {1e3 * seconds:9.2f} {seconds / median[args.rows[0]]:8.2f} {read / bandwidth:10.0%} "
             f"{multiply_adds(backend.shape, rows) / seconds / peak:9.0%} {low_bit}"
         )
     print(f"Python's share of a step with lookup: {python_share(engine):.1%}")

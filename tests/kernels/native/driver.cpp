@@ -61,7 +61,7 @@ template <class T> Part part_of(const std::vector<T>& values, Format format) {
 
 int64_t random_model(int isa, Format format, int threads) {
     constexpr int MIXED = HEADS * HEAD_DIM;
-    const Words sizes = {VOCAB, HIDDEN, INTERMEDIATE, LAYERS, HEADS, HEADS, HEAD_DIM, HEAD_DIM, 256, 0, WINDOW};
+    const Words sizes = {VOCAB, HIDDEN, INTERMEDIATE, LAYERS, HEADS, HEADS, HEAD_DIM, HEAD_DIM, 2 * SEGMENT, 0, WINDOW};
     const int64_t model = call("fd_create", isa, threads, sizes.data(), sizes.size(), 1e-5, 1.0);
     Random random = {1};
     const auto matrix = [&](int layer, int role, int inputs, int outputs) {
@@ -135,6 +135,15 @@ Numbers invariant_logits(int isa, Format format) {
     const Numbers batch = forward(model, {tree, {call("fd_open", model), slice(0, 40)}});
     expect(same(batch, 1, 62, 1) && same(batch, 3, 63, 2), "a tree differs from single steps");
     expect(same(batch, 5, 0, 40), "a prompt in a batch differs from single steps");
+
+    // Threads share a head's segments for one row, and not for many.
+    while (text.size() < SEGMENT + 6) text.push_back(random.next() % VOCAB);
+    const int64_t whole = call("fd_open", plain);
+    const Numbers at_once = forward(plain, {{whole, text}});
+    forward(model, {{chunks, slice(LENGTH, SEGMENT + 5 - LENGTH)}});
+    const Numbers last = forward(model, {{chunks, {text.back()}}});
+    expect(!std::memcmp(last.data(), &at_once[(SEGMENT + 5) * VOCAB], sizeof(float) * VOCAB), "shared segments differ");
+    alone.insert(alone.end(), last.begin(), last.end());
     return alone;
 }
 

@@ -8,6 +8,7 @@ import pytest
 from foredraft.kernels.native.library import available_isas, library
 
 ROOT = Path(__file__).parents[3]
+SOURCES = ROOT / "foredraft/kernels/native/src"
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4", "bf16-dots"]
 SAME_BITS_AS = {
     "avxvnni": "avx2",
@@ -26,8 +27,8 @@ def output_of(*command):
 
 
 def build_driver(compiler, folder):
-    source, headers = Path(__file__).with_name("driver.cpp"), ROOT / "foredraft/kernels/native/src"
-    output_of(compiler, "-std=c++17", "-iquote", headers, source, "-ldl", "-o", folder / "driver")
+    source = Path(__file__).with_name("driver.cpp")
+    output_of(compiler, "-std=c++17", "-iquote", SOURCES, source, "-ldl", "-o", folder / "driver")
     return folder / "driver"
 
 
@@ -61,3 +62,21 @@ def arm_build(tmp_path_factory):
 def test_an_arm_cpus_instruction_sets_are_found_are_invariant_and_agree(cpu, isas, arm_build):
     loader = Path(output_of(ARM_COMPILER, "-print-file-name=ld-linux-aarch64.so.1").strip()).resolve()
     check_report(output_of("qemu-aarch64", "-L", loader.parents[1], "-cpu", cpu, *arm_build), ["portable", *isas])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in available_isas(), reason="the imitation runs on AVX2")
+def test_every_x86_instruction_set_is_invariant_and_agrees_when_imitated(tmp_path):
+    isas = ["portable", "avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16"]
+    (listing := tmp_path / "isas.cpp").write_text(
+        '#include "isas.h"\nconst std::vector<const Isa*>& isas() { static const std::vector<const Isa*> all = {'
+        + ", ".join(f"&ISA_{isa.upper()}" for isa in isas)
+        + "}; return all; }"
+    )
+    compile_ = ["c++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-iquote", SOURCES, "-mavx2", "-mfma", "-mf16c"]
+    for isa in isas:
+        imitation = ["-include", Path(__file__).with_name("imitation.h")]
+        output_of(*compile_, *imitation, "-c", SOURCES / f"isa_{isa}.cpp", "-o", tmp_path / f"{isa}.o")
+    shared = [path for path in SOURCES.glob("*.cpp") if not path.name.startswith("isa")]
+    output_of(*compile_, "-shared", listing, *shared, *tmp_path.glob("*.o"), "-o", tmp_path / "library.so")
+    check_report(output_of(build_driver("c++", tmp_path), tmp_path / "library.so"), isas)

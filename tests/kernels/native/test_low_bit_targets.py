@@ -174,6 +174,14 @@ def test_parts_of_one_matrix_may_differ_in_type(tmp_path):
     assert error(all_logits(backend_of(tmp_path / "m.gguf")), logits_of(model)) < 0.03
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [(Type.Q8_0, "int8"), (Type.Q4_0, "int4")])
+def test_searching_for_scales_rounds_weights_more_closely_than_gguf_does(kind, dtype):
+    model = tiny_llama(**SIZES)
+    weight = model.lm_head.weight.detach()
+    ours = NativeBackend.from_model(model).low_bit_copy(dtype).token_vectors(range(259), output=True)
+    assert error(ours, weight) < 0.97 * error(torch.from_numpy(rounded(weight.numpy(), kind)[1]), weight)
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_rounding_at_load_keeps_the_embedding_and_the_output_layer_in_int8(tied, tmp_path):
     model = tiny_llama("qwen2", tie_word_embeddings=tied, **SIZES)

@@ -60,7 +60,7 @@ template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], con
             }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const Floats scale = cross[i] * inverse_or_zero(square[i]), fit = scale * cross[i];
-            best = fit > best_fit ? scale : best;
+            best = fit > best_fit * 1.0000003f ? scale : best;  // a tie, but for rounding, goes to the earlier
             best_fit = most(best_fit, fit);
         }
     }

@@ -1,0 +1,102 @@
+"""Foredraft beside llama.cpp, OpenVINO GenAI and transformers: the same prompts, token counts and threads.
+
+python bench/peers.py --input quick.jsonl --out peers.jsonl --files DIR --llama-cpp DIR --openvino PYTHON
+
+The sides of one width run together, each in its own process, and take turns prompt by prompt. A run that was stopped
+goes on from --out, which may collect several models and choices of sides. Without --input, it only reports.
+Speeds are tokens a second: of the prompt, of the answer after its first token, and of the answer with prefill counted.
+"""
+
+import argparse
+import re
+import sys
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from peer_report import plot, table
+from peer_sides import all_sides
+
+from foredraft.files.writing import Journal
+
+WARM_UP = "Say in one sentence why the sky is blue."
+
+
+def prompts_of(args):
+    """The warm-up, and token ids by question. Tasks alternate, so that any first part of a run is a fair sample."""
+    from foredraft.api.checkpoint import Checkpoint
+    from foredraft.api.prompts import encode
+    from foredraft.lab.workload import read_workload
+
+    tokenizer, tasks = Checkpoint.find(args.model).tokenizer(), defaultdict(list)
+    for question in read_workload(args.input, limit=args.per_task):
+        tasks[question.task].append(question)
+    questions = filter(None, chain(*zip_longest(*tasks.values())))
+    return encode(WARM_UP, tokenizer)[0], {each.id: encode(each.turns[0], tokenizer)[0] for each in questions}
+
+
+def compare(sides, warm_up, prompts, journal, args):
+    """A turn is one prompt on every side. It is recorded whole or not at all."""
+    earlier, names = [turn for turn in journal.rows() if turn["model"] == args.model], [side.name for side in sides]
+    counts = {turn["id"]: turn["count"] for turn in earlier}
+    done = {turn["id"] for turn in earlier if list(turn["answers"]) == names}
+    if done >= set(prompts):
+        return
+    with ExitStack() as stack:
+        programs, loads = {}, {}
+        for side in sides:
+            programs[side.name] = stack.enter_context(closing(side.start()))
+            loads[side.name] = programs[side.name].warm_up(warm_up)
+        for question, prompt in prompts.items():
+            if question in done:
+                continue
+            answers, count = {}, counts.get(question)
+            for name, program in programs.items():
+                # Forcing every answer past its end would make it loop, which flatters drafting.
+                answer = program.answer(prompt, count or args.max_new_tokens, may_end=count is None)
+                if len(answer["tokens"]) != (count := count or len(answer["tokens"])):
+                    raise SystemExit(f"{name} gave {len(answer['tokens'])} tokens for {question}, not {count}")
+                answers[name] = answer | {"load": loads[name], "peak": program.peak_bytes}
+            turn = {"model": args.model, "bits": sides[0].bits, "id": question, "prompt_size": len(prompt)}
+            journal.append(turn | {"count": count, "answers": answers})
+            print(f"{sides[0].bits} bits: question {question}", file=sys.stderr)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the peers")
+    parser.add_argument("--input")
+    parser.add_argument("--per-task", type=int, help="take only this many prompts of each task")
+    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--threads", type=int, help="by default, those that Foredraft would take")
+    parser.add_argument("--sides", default="", metavar="REGEX", help='which, of names like "llama.cpp F16 ngram"')
+    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="has llama-server and llama-quantize")
+    parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="one with openvino-genai and optimum-intel")
+    parser.add_argument(
+        "--files", type=Path, default=Path(), metavar="DIR", help="has NAME-BF16.gguf of both models; gets the rest"
+    )
+    parser.add_argument("--out", required=True)
+    parser.add_argument("--plot", metavar="FILE.png", help="needs matplotlib")
+    args = parser.parse_args()
+
+    with Journal(args.out) as journal:
+        if args.input:
+            from foredraft.kernels.native.library import default_threads
+
+            args.threads = args.threads or default_threads()
+            if not (chosen := [side for side in all_sides(args) if re.search(args.sides, side.name)]):
+                parser.error(f"no side matches {args.sides!r}")
+            warm_up, prompts = prompts_of(args)
+            for bits in (16, 8, 4):
+                if sides := [side for side in chosen if side.bits == bits]:
+                    compare(sides, warm_up, prompts, journal, args)
+        turns = list(journal.rows())
+    print(table(turns))
+    if args.plot:
+        plot(turns, args.plot)
+
+
+if __name__ == "__main__":
+    main()
