@@ -22,11 +22,11 @@ static inline float float_of_half(uint16_t half) {
     return float_of_bits(sign | bits_of_float(size));
 }
 
-// The nearest half; sizes beyond its range become the largest one.
+// The nearest half, or the even one of two; sizes beyond its range become the largest one.
 static inline uint16_t half_of_float(float value) {
     const uint32_t sign = bits_of_float(value) >> 16 & 0x8000, rest = bits_of_float(value) & 0x7fffffff;
     if (rest > 0x7f800000) return 0x7e00;
     if (rest >= 0x477fe000) return uint16_t(sign | 0x7bff);
-    if (rest < 113u << 23) return uint16_t(sign | uint32_t(float_of_bits(rest) * 0x1p24f + 0.5f));
-    return uint16_t(sign | (rest - (112u << 23) + 0x1000) >> 13);
+    if (rest < 113u << 23) return uint16_t(sign | (bits_of_float(float_of_bits(rest) + 0.5f) - bits_of_float(0.5f)));
+    return uint16_t(sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13);
 }

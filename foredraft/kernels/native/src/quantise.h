@@ -55,8 +55,8 @@ template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], con
         _Pragma("GCC unroll 1") for (int k = 0; k < BLOCK; k++)
             UNROLL for (int i = 0; i < AT_ONCE; i++) {
                 const Floats q = level_of<F>(weights[k], unit * levels[first + i]), weighted = q * importance[k];
-                cross[i] = multiply_add(weighted, weights[k], cross[i]);
-                square[i] = multiply_add(weighted, q, square[i]);
+                cross[i] += weighted * weights[k];  // not fused, so that every instruction set picks alike
+                square[i] += weighted * q;
             }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const Floats scale = cross[i] * inverse_or_zero(square[i]), fit = scale * cross[i];
