@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from peer_programs import LlamaServer, Program, Worker
@@ -50,19 +51,21 @@ def llama_sides(args):
             raise SystemExit(f"there is no {source}; make it with llama.cpp's convert_hf_to_gguf.py --outtype bf16")
         return _made(path, lambda out: [args.llama_cpp / "llama-quantize", source, out, kind])
 
-    def start(kind, mode, bits):
-        flags = []
+    def start(kind, flash, mode, bits):
+        flags = ["--flash-attn", flash]
         if mode == "ngram":
-            flags = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
+            flags += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
         if mode == "draft":
             most, least_chance = (2, 0.4) if bits == 16 else (3, 0.6)
-            flags = ["--spec-type", "draft-simple", "--spec-draft-model", gguf(args.draft_model, "Q8_0")]
+            flags += ["--spec-type", "draft-simple", "--spec-draft-model", gguf(args.draft_model, "Q8_0")]
             flags += ["--spec-draft-n-max", most, "--spec-draft-p-min", least_chance]
         return LlamaServer(args.llama_cpp, gguf(args.model, kind), args.threads, flags)
 
     for kind, bits in [("F16", 16), ("BF16", 16), ("Q8_0", 8), ("Q4_0", 4)] if args.llama_cpp else []:
-        for mode in ("plain", "ngram", "draft"):
-            yield Side("llama.cpp", kind, mode, bits, partial(start, kind, mode, bits))
+        # Flash attention speeds up its prefill, but can slow its decoding.
+        for flash, mode in product(("on", "off"), ("plain", "ngram", "draft")):
+            name = kind if flash == "on" else f"{kind} no-flash"
+            yield Side("llama.cpp", name, mode, bits, partial(start, kind, flash, mode, bits))
 
 
 def openvino_sides(args):
