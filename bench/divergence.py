@@ -36,7 +36,8 @@ def foredraft_side(model, dtype):
 def llama_side(path):
     from llama_cpp import Llama
 
-    model = Llama(str(path), n_ctx=2048, n_threads=default_threads(), logits_all=True, flash_attn=True, verbose=False)
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), default_threads())
+    model = Llama(str(path), n_ctx=2048, logits_all=True, flash_attn=True, verbose=False, **threads)
 
     def logits(prompt, answer):
         model.reset()

@@ -179,7 +179,8 @@ def test_searching_for_scales_rounds_weights_more_closely_than_gguf_does(kind, d
     model = tiny_llama(**SIZES)
     weight = model.lm_head.weight.detach()
     ours = NativeBackend.from_model(model).low_bit_copy(dtype).token_vectors(range(259), output=True)
-    assert error(ours, weight) < 0.97 * error(torch.from_numpy(rounded(weight.numpy(), kind)[1]), weight)
+    theirs, heed = torch.from_numpy(rounded(weight.numpy(), kind)[1]), weight if dtype == "int4" else 1
+    assert ((ours - weight) * heed).norm() < 0.97 * ((theirs - weight) * heed).norm()
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -40,7 +40,7 @@ template <Format F> INLINE Floats level_of(Floats weight, Floats gain) {
 
 // The scale of each column's block. It tries several levels for the largest weight, clipped or not,
 // and keeps the scale with the least weighted squared error.
-template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], const float* importance) {
+template <Format F> INLINE Floats best_scale(const Floats (&weights)[BLOCK], const Floats (&importance)[BLOCK]) {
     Floats high = {}, low = {};
     for (Floats weight : weights) high = most(high, weight), low = least(low, weight);
     const Floats extreme = -low > high ? low : high;
@@ -88,10 +88,11 @@ void quantise_vector(const Matrix& from, const Matrix& to, int panel, int vector
                      const float* variances) {
     Floats drift = {};  // what the rounding takes from the output at the mean input
     for (int block = 0; block * BLOCK < from.inputs; block++) {
-        Floats weights[BLOCK];
-        float importance[BLOCK];
+        Floats weights[BLOCK], importance[BLOCK];
         read_block(from, panel, block, vector, weights);
-        for (int k = 0; k < BLOCK; k++) importance[k] = variances ? variances[block * BLOCK + k] : 1;
+        // With nothing known of the inputs, int4 heeds large weights most: clipping them harms a model more than their error shows.
+        for (int k = 0; k < BLOCK; k++)
+            importance[k] = variances ? splat(variances[block * BLOCK + k]) : F == I4 ? weights[k] * weights[k] : splat(1);
         uint8_t* out = to.data + panel * to.panel_bytes + block * block_bytes(F, COLUMNS);
         const Floats wanted = best_scale<F>(weights, importance);
         store_halves(reinterpret_cast<uint16_t*>(out) + vector * LANES, within_halves(wanted));
