@@ -11,7 +11,6 @@ INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(splat_four(four))));
 }
 
-INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
-INLINE Ints widen(Ints sum) { return sum; }
+#include "wide_sums.h"
 
 }  // namespace

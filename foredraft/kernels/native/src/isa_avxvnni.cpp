@@ -9,8 +9,7 @@ INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(levels), __m256i(splat_four(four))));
 }
 
-INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
-INLINE Ints widen(Ints sum) { return sum; }
+#include "wide_sums.h"
 
 }  // namespace
 

@@ -27,8 +27,7 @@ INLINE Ints dot_bytes(Ints sum, Words levels, const int8_t* four) {
     return sum;
 }
 
-INLINE Ints dot_nibbles(Ints sum, Words levels, const int8_t* four) { return dot_bytes(sum, levels, four); }
-INLINE Ints widen(Ints sum) { return sum; }
+#include "wide_sums.h"
 
 }  // namespace
 

@@ -81,7 +81,7 @@ INLINE void add_pair_block(Floats (&sums)[ROWS][2 * PANELS], const uint8_t* weig
         Words w[2 * PANELS];
         UNROLL for (int v = 0; v < 2 * PANELS; v++) w[v] = load<Words>(weights + v / 2 * panel_bytes + v % 2 * 4 * LANES);
         UNROLL for (int row = 0; row < ROWS; row++) {
-            const Words inputs = Words{} + load<uint32_t>(x + row * stride);
+            const Words inputs = splat_four(x + row * stride);
             UNROLL for (int v = 0; v < 2 * PANELS; v++) sums[row][v] = dot_pairs(sums[row][v], w[v], inputs);
         }
     }
@@ -149,6 +149,7 @@ __attribute__((noinline)) void multiply_integer_tile(const Product& p, int first
     UNROLL for (auto& row : sums) UNROLL for (Floats& sum : row) sum = Floats{};
     for (int block = 0; block < blocks; block++, weights += block_bytes(F, COLUMNS), x += ROWS)
         add_integer_block<F, ROWS>(sums, weights, x, ahead);
+    // A copy: if the address of `sums` were handed on, they could not stay in registers.
     UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2; v++) totals[row][v] = sums[row][v];
     finish_panel(p, first_row, ROWS, panel, &totals[0][0], 2);
 }

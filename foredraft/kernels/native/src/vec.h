@@ -51,10 +51,9 @@ INLINE void store_first(float* to, Floats value, int count) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
-INLINE Words splat_four(const int8_t* bytes) { return Words{} + load<uint32_t>(bytes); }
+INLINE Words splat_four(const void* bytes) { return Words{} + load<uint32_t>(bytes); }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
-
 
 // The bounds are hidden from GCC, which compares and blends with constants where one instruction would do.
 INLINE Floats clamp(Floats value, float low, float high) {
@@ -71,20 +70,20 @@ constexpr float ROUNDER = 12582912.0f;
 INLINE Floats nearest(Floats value) { return value + ROUNDER - ROUNDER; }
 INLINE Words nearest_bits(Floats value) { return Words(value + ROUNDER) - Words(splat(ROUNDER)); }
 
-template <class T, int N> struct Narrow { typedef T Vector __attribute__((vector_size(sizeof(T) * N))); };
+template <int BYTES> struct Narrow { typedef float Vector __attribute__((vector_size(BYTES))); };
 
 // Folds the lanes pairwise, in one fixed order.
-template <class T, class Vector, class Fold> INLINE T fold(Vector value, Fold both) {
-    if constexpr (sizeof value == 4 * sizeof(T)) {
+template <class Vector, class Fold> INLINE float fold(Vector value, Fold both) {
+    if constexpr (sizeof value == 4 * sizeof(float)) {
         return both(both(value[0], value[2]), both(value[1], value[3]));
     } else {
-        typename Narrow<T, sizeof value / sizeof(T) / 2>::Vector halves[2];
+        typename Narrow<sizeof value / 2>::Vector halves[2];
         store(halves, value);
-        return fold<T>(both(halves[0], halves[1]), both);
+        return fold(both(halves[0], halves[1]), both);
     }
 }
-INLINE float sum_of(Floats value) { return fold<float>(value, [](auto a, auto b) { return a + b; }); }
-INLINE float most_of(Floats value) { return fold<float>(value, [](auto a, auto b) { return most(a, b); }); }
+INLINE float sum_of(Floats value) { return fold(value, [](auto a, auto b) { return a + b; }); }
+INLINE float most_of(Floats value) { return fold(value, [](auto a, auto b) { return most(a, b); }); }
 
 // e^x to about an ulp. The floor keeps results, and their products, clear of slow denormals.
 INLINE Floats exponential(Floats x) {
