@@ -76,6 +76,8 @@ def main():
         logits_of, divergences, same = load(), [], []
         for text, truth in zip(texts, truths, strict=True):
             rough, truth = (logits.double().log_softmax(-1) for logits in (logits_of(*text), truth))
+            if rough.shape != truth.shape:
+                parser.error(f"{name} has another vocabulary than {args.model}")
             divergences.append((truth.exp() * (truth - rough)).sum(-1))
             same.append(rough.argmax(-1) == truth.argmax(-1))
         means = [each.mean() for each in divergences]

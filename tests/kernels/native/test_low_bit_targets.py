@@ -13,7 +13,7 @@ from foredraft.api.checkpoint import Checkpoint
 from foredraft.engine.backend import Feed
 from foredraft.kernels.native import gguf_file
 from foredraft.kernels.native.backend import NativeBackend
-from foredraft.kernels.native.library import available_isas
+from foredraft.kernels.native.library import available_isas, library
 from foredraft.kernels.native.weights import EMBEDDING, Blocks
 from tests.gguf_files import Type, rounded, write_gguf
 from tests.kernels.native.test_accuracy import FAMILIES, TOKENS, all_logits
@@ -94,7 +94,7 @@ def test_q8_0_and_q4_0_run_as_they_are(family, kind, dtype, block_bytes, isa, tm
     logits = all_logits(backend)
     assert error(logits, logits_of(model)) < 0.03
     # Rows agree to the last bits, until some activation falls on the other side of a rounding boundary.
-    assert (logits - logits_of(round_cache(round_activations(model)))).abs().amax(-1)[:4].median() < 1e-5
+    assert (logits - logits_of(round_cache(round_activations(model)))).abs().amax(-1)[:8].median() < 1e-5
 
 
 @pytest.mark.parametrize("isa", available_isas())
@@ -203,9 +203,11 @@ def test_an_int8_target_has_an_int4_copy_and_an_int4_target_has_none(isa, tmp_pa
     monkeypatch.setenv("FOREDRAFT_ISA", isa)
     model = write_gguf(tmp_path / "m.gguf", tiny_llama(**SIZES), "Q8_0", {"output.weight": "Q4_0"})
     int8, int4 = backend_of(tmp_path / "m.gguf"), backend_of(tmp_path / "m.gguf", dtype="int4")
-    exact, copy = NativeBackend.from_model(model).low_bit_copy("int4"), int8.low_bit_copy("int4")
+    full = NativeBackend.from_model(model)
+    library().fd_use_halves(full._model)  # the cache that an int8 target has
+    exact, copy = full.low_bit_copy("int4"), int8.low_bit_copy("int4")
     assert torch.equal(*(backend.token_vectors(range(259), output=True) for backend in (exact, copy)))
-    assert error(all_logits(copy), all_logits(exact)) < 0.02  # their caches differ in precision
+    assert torch.equal(all_logits(copy), all_logits(exact))
     assert int4.dtype == "int4" and int4.weight_bytes < 0.7 * int8.weight_bytes
     for backend, dtype in [(int8, "int8"), (int4, "int8"), (int4, "int4")]:
         with pytest.raises(UnsupportedModelError, match=f"{backend.dtype} already"):
