@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.candidates.head.file import CONFIG, FORMAT, read_config
-from foredraft.candidates.head.finding import head_drafter, is_published
+from foredraft.candidates.head.finding import head_drafter
 from foredraft.candidates.model import ModelDrafter
 from foredraft.candidates.plugins import check_arguments, is_plugin
+from foredraft.candidates.published.kinds import is_published
 from foredraft.candidates.spec import Part
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.files.paths import expanded

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from foredraft.candidates.head.finding import is_published, published_drafter
 from foredraft.candidates.mtp import MtpDrafter
+from foredraft.candidates.published.kinds import is_published, published_drafter
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.loading.checkpoint import Checkpoint

@@ -10,8 +10,8 @@ from foredraft.candidates.head.network import Head
 from foredraft.candidates.registry import check_spec, has_plugin, make_drafter
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.loading.hub import Folder
-from tests.candidates.head import dflash
-from tests.candidates.head.eagle3 import save, target
+from tests.candidates.published import dflash
+from tests.candidates.published.eagle3 import save, target
 from tests.gguf_files import write_gguf
 from tests.support import tiny_llama
 

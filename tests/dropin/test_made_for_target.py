@@ -7,8 +7,8 @@ import transformers
 import foredraft
 from foredraft import InputError
 from foredraft.dropin.model_state import state_of
-from tests.candidates.head.dflash import SIZES
 from tests.candidates.head.oracles import randomise
+from tests.candidates.published.dflash import SIZES
 from tests.candidates.test_mtp import Mtp, in_safetensors
 from tests.dropin.oracle import inputs, plain
 from tests.support import family_model, tiny_llama

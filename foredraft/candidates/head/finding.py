@@ -9,13 +9,10 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from foredraft.candidates.head.assistant_config import is_assistant
-from foredraft.candidates.head.dflash_config import is_dflash
 from foredraft.candidates.head.drafter import HeadDrafter
-from foredraft.candidates.head.eagle3_config import is_eagle3
 from foredraft.candidates.head.file import WEIGHTS, Identity, read_config
+from foredraft.candidates.published.kinds import is_published, published_drafter
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.target import Target
@@ -32,24 +29,6 @@ def head_drafter(name: str | Path, *, dtype: str = "int8") -> CandidateGenerator
     if dtype != "int8":
         raise InputError(f"only a published head takes a dtype, and {name} holds none; leave out dtype={dtype}")
     return HeadDrafter(folder)
-
-
-def is_published(config: dict[str, Any]) -> bool:
-    """Whether a config.json is that of a kind of head that others train."""
-    return is_assistant(config) or is_dflash(config) or is_eagle3(config)
-
-
-def published_drafter(source: Any, dtype: str = "int8") -> CandidateGenerator:
-    """`source` is the head's folder, or the head as a transformers model."""
-    from foredraft.candidates.head.assistant import AssistantDrafter  # these import torch
-    from foredraft.candidates.head.dflash import DFlashDrafter
-    from foredraft.candidates.head.eagle3 import Eagle3Drafter
-    from foredraft.candidates.head.published_file import config_of
-
-    if is_assistant(config := config_of(source)):
-        return AssistantDrafter(source, dtype)
-    # DFlash comes first, since Speculators gives both kinds a draft vocabulary.
-    return DFlashDrafter(source, dtype) if is_dflash(config) else Eagle3Drafter(source, dtype)
 
 
 def heads_folder() -> Path:

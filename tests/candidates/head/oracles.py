@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig
 
-from tests.candidates.head.eagle3 import target
+from tests.candidates.published.eagle3 import target
 
 
 def layer_config(model_type, **settings):

@@ -9,9 +9,9 @@ import torch
 
 import foredraft
 from foredraft import InputError, Target, check_drafter
-from foredraft.candidates.head.eagle3 import Eagle3Drafter
 from foredraft.candidates.lookup import LookupDrafter
 from foredraft.candidates.merged import MergedDrafter
+from foredraft.candidates.published.eagle3 import Eagle3Drafter
 from foredraft.candidates.registry import make_drafter
 from foredraft.engine.budget import Allowance, FixedBudget
 from foredraft.engine.loop import Loop
@@ -22,8 +22,8 @@ from foredraft.engine.selector import IndependentSelector
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
 from foredraft.kernels.transformers.backend import TransformersBackend
-from tests.candidates.head.eagle3 import CONFIG, Oracle, random_weights, save, target
-from tests.candidates.head.watching import OffersTheTruth
+from tests.candidates.published.eagle3 import CONFIG, Oracle, random_weights, save, target
+from tests.candidates.published.watching import OffersTheTruth
 
 BACKENDS = {"native": NativeBackend.from_model, "static": StaticBackend, "transformers": TransformersBackend}
 BACKENDS["graphs"] = lambda model: StaticBackend(model, "graph")

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foredraft.candidates.head.context import Context
-from foredraft.candidates.head.dflash_config import DFlashConfig
-from foredraft.candidates.head.published_parts import Layer, Parts, attend
+from foredraft.candidates.published.context import Context
+from foredraft.candidates.published.dflash_config import DFlashConfig
+from foredraft.candidates.published.parts import Layer, Parts, attend
 
 
 class DFlashNetwork:

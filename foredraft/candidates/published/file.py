@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from foredraft.candidates.head.file import read_config
-from foredraft.candidates.head.published_config import EMBEDDING, OUTPUT, UNUSED, PublishedConfig
-from foredraft.candidates.head.tensors import tensors_in, tensors_of
+from foredraft.candidates.published.config import EMBEDDING, OUTPUT, UNUSED, PublishedConfig
+from foredraft.candidates.published.tensors import tensors_in, tensors_of
 from foredraft.engine.backend import Backend
 from foredraft.engine.capabilities import HasLayerStates, capability
 from foredraft.engine.errors import InputError, UnsupportedModelError

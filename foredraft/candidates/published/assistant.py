@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from foredraft.candidates.head.assistant_config import AssistantConfig
-from foredraft.candidates.head.assistant_network import AssistantContext, AssistantNetwork
-from foredraft.candidates.head.published_file import PublishedFile
-from foredraft.candidates.head.published_parts import Parts, check_dtype
 from foredraft.candidates.neural import FeatureDrafter, PendingTree
+from foredraft.candidates.published.assistant_config import AssistantConfig
+from foredraft.candidates.published.assistant_network import AssistantContext, AssistantNetwork
+from foredraft.candidates.published.file import PublishedFile
+from foredraft.candidates.published.parts import Parts, check_dtype
 from foredraft.engine.capabilities import HasReadableCache, capability
 from foredraft.engine.guesser import Cost
 from foredraft.engine.request import Request

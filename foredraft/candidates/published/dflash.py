@@ -11,12 +11,12 @@ from torch import Tensor
 
 from foredraft.candidates.chances import softmax
 from foredraft.candidates.grower import NodeDrafter
-from foredraft.candidates.head.block_account import BlockAccount
-from foredraft.candidates.head.context import BACKLOG, Context
-from foredraft.candidates.head.dflash_config import DFlashConfig
-from foredraft.candidates.head.dflash_network import DFlashNetwork
-from foredraft.candidates.head.published_file import PublishedFile
-from foredraft.candidates.head.published_parts import Parts, check_dtype
+from foredraft.candidates.published.block_account import BlockAccount
+from foredraft.candidates.published.context import BACKLOG, Context
+from foredraft.candidates.published.dflash_config import DFlashConfig
+from foredraft.candidates.published.dflash_network import DFlashNetwork
+from foredraft.candidates.published.file import PublishedFile
+from foredraft.candidates.published.parts import Parts, check_dtype
 from foredraft.engine.arrays import log_softmax, memory_errors, to_torch, top_tokens
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CachedTokens

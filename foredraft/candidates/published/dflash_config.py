@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from foredraft.candidates.head.published_config import PublishedConfig, Shapes, are_different_layers, section
+from foredraft.candidates.published.config import PublishedConfig, Shapes, are_different_layers, section
 from foredraft.engine.errors import InputError, require
 
 _IN_TRANSFORMERS = "muse_glimmer_assistant"

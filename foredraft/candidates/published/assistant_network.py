@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foredraft.candidates.head.assistant_config import CENTROIDS, LAYER_NORMS, ORDERING, AssistantConfig
-from foredraft.candidates.head.context import with_rows
-from foredraft.candidates.head.published_config import OUTPUT
-from foredraft.candidates.head.published_parts import Part, Parts, attend
+from foredraft.candidates.published.assistant_config import CENTROIDS, LAYER_NORMS, ORDERING, AssistantConfig
+from foredraft.candidates.published.config import OUTPUT
+from foredraft.candidates.published.context import with_rows
+from foredraft.candidates.published.parts import Part, Parts, attend
 from foredraft.engine.arrays import to_torch
 from foredraft.engine.backend import Cache, Drafting, Feed
 from foredraft.engine.capabilities import HasReadableCache

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foredraft.candidates.head.context import Context
 from foredraft.candidates.head.layers import captured
-from foredraft.candidates.head.published_parts import Layer, Parts, attend
+from foredraft.candidates.published.context import Context
+from foredraft.candidates.published.parts import Layer, Parts, attend
 from foredraft.engine.backend import Drafting, Feed
 from foredraft.engine.output import Output
 from foredraft.engine.tree import ROOT

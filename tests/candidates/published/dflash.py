@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, rotate_half
 
-from foredraft.candidates.head.dflash import DFlashDrafter
-from tests.candidates.head.eagle3 import target
+from foredraft.candidates.published.dflash import DFlashDrafter
 from tests.candidates.head.oracles import states_entering
-from tests.candidates.head.watching import OffersTheTruth
+from tests.candidates.published.eagle3 import target
+from tests.candidates.published.watching import OffersTheTruth
 
 SIZES = {
     "hidden_size": 48,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from foredraft.candidates.head.published_config import OUTPUT, UNUSED, PublishedConfig, Shapes, section
+from foredraft.candidates.published.config import OUTPUT, UNUSED, PublishedConfig, Shapes, section
 from foredraft.engine.errors import InputError
 from foredraft.models.family import family_of
 from foredraft.models.spec import ModelSpec

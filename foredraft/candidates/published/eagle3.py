@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from foredraft.candidates.head.context import BACKLOG
-from foredraft.candidates.head.eagle3_config import Eagle3Config
-from foredraft.candidates.head.eagle3_network import Eagle3Network, TreeContext
-from foredraft.candidates.head.published_file import PublishedFile
-from foredraft.candidates.head.published_parts import Parts, check_dtype
 from foredraft.candidates.neural import FeatureDrafter, PendingTree
+from foredraft.candidates.published.context import BACKLOG
+from foredraft.candidates.published.eagle3_config import Eagle3Config
+from foredraft.candidates.published.eagle3_network import Eagle3Network, TreeContext
+from foredraft.candidates.published.file import PublishedFile
+from foredraft.candidates.published.parts import Parts, check_dtype
 from foredraft.engine.arrays import memory_errors, to_torch
 from foredraft.engine.backend import Feed
 from foredraft.engine.drafter import CachedTokens

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import transformers
+from tests.candidates.head.test_eagle3 import BACKENDS, PROMPTS, plain, run
 
 from foredraft import InputError, Target, UnsupportedModelError, check_drafter
-from foredraft.candidates.head import published_parts
-from foredraft.candidates.head.block_account import BlockAccount
-from foredraft.candidates.head.dflash import DFlashDrafter
 from foredraft.candidates.head.finding import head_drafter
+from foredraft.candidates.published import parts
+from foredraft.candidates.published.block_account import BlockAccount
+from foredraft.candidates.published.dflash import DFlashDrafter
 from foredraft.candidates.registry import make_drafter
 from foredraft.engine.budget import Allowance, FixedBudget
 from foredraft.engine.loop import Loop
@@ -18,10 +19,9 @@ from foredraft.engine.sampler import Sampling
 from foredraft.engine.selector import IndependentSelector
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
-from tests.candidates.head.dflash import CONFIG, LAYERS, SIZES, WINDOW, Watched, block_logits, random_weights
-from tests.candidates.head.eagle3 import save, target
 from tests.candidates.head.oracles import randomise, states_entering
-from tests.candidates.head.test_eagle3 import BACKENDS, PROMPTS, plain, run
+from tests.candidates.published.dflash import CONFIG, LAYERS, SIZES, WINDOW, Watched, block_logits, random_weights
+from tests.candidates.published.eagle3 import save, target
 from tests.support import tiny_llama
 
 SOME_BACKENDS = ["native", "static", "transformers"]
@@ -44,7 +44,7 @@ def watched(folder, dtype="auto"):
 
 @pytest.mark.parametrize("name", SOME_BACKENDS)
 def test_logits_are_right_through_chunked_prefill_batches_and_rejected_nodes(folder, name, monkeypatch):
-    monkeypatch.setattr(published_parts, "_OUTPUT_ROWS", 100)
+    monkeypatch.setattr(parts, "_OUTPUT_ROWS", 100)
     backend, drafter = BACKENDS[name](target()), Watched(folder, [plain(prompt) for prompt in PROMPTS])
     backend.prefill_chunk = 5
     requests = run(backend, drafter)

@@ -9,10 +9,11 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from tests.candidates.head.test_eagle3 import run
 
 import foredraft
 from foredraft import InputError, Target, UnsupportedModelError, check_drafter
-from foredraft.candidates.head.assistant import AssistantDrafter
+from foredraft.candidates.published.assistant import AssistantDrafter
 from foredraft.candidates.registry import make_drafter
 from foredraft.engine.budget import FixedBudget
 from foredraft.engine.loop import Loop
@@ -24,8 +25,7 @@ from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
 from foredraft.kernels.transformers.backend import TransformersBackend
 from tests.candidates.head.oracles import randomise
-from tests.candidates.head.test_eagle3 import run
-from tests.candidates.head.watching import OffersTheTruth
+from tests.candidates.published.watching import OffersTheTruth
 from tests.support import family_model, randomise_vectors
 
 pytestmark = pytest.mark.skipif(
