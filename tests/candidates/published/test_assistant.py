@@ -9,7 +9,6 @@ from functools import cache
 import pytest
 import torch
 import transformers
-from tests.candidates.head.test_eagle3 import run
 
 import foredraft
 from foredraft import InputError, Target, UnsupportedModelError, check_drafter
@@ -25,6 +24,7 @@ from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
 from foredraft.kernels.transformers.backend import TransformersBackend
 from tests.candidates.head.oracles import randomise
+from tests.candidates.published.test_eagle3 import run
 from tests.candidates.published.watching import OffersTheTruth
 from tests.support import family_model, randomise_vectors
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers
-from tests.candidates.head.test_eagle3 import BACKENDS, PROMPTS, plain, run
 
 from foredraft import InputError, Target, UnsupportedModelError, check_drafter
 from foredraft.candidates.head.finding import head_drafter
@@ -22,6 +21,7 @@ from foredraft.kernels.static.backend import StaticBackend
 from tests.candidates.head.oracles import randomise, states_entering
 from tests.candidates.published.dflash import CONFIG, LAYERS, SIZES, WINDOW, Watched, block_logits, random_weights
 from tests.candidates.published.eagle3 import save, target
+from tests.candidates.published.test_eagle3 import BACKENDS, PROMPTS, plain, run
 from tests.support import tiny_llama
 
 SOME_BACKENDS = ["native", "static", "transformers"]

@@ -7,7 +7,6 @@ from fnmatch import fnmatch
 import pytest
 import torch
 from safetensors.torch import save_file
-from tests.candidates.head.test_eagle3 import run
 
 from foredraft import InputError, Target, UnsupportedModelError, check_drafter
 from foredraft.candidates.head.finding import head_drafter
@@ -16,6 +15,7 @@ from foredraft.candidates.published.eagle3_config import Eagle3Config, is_eagle3
 from foredraft.candidates.published.file import PublishedFile
 from foredraft.kernels.static.backend import StaticBackend
 from tests.candidates.published.eagle3 import CONFIG, random_weights, save, target
+from tests.candidates.published.test_eagle3 import run
 from tests.support import tiny_llama
 
 IDS = "eagle_aux_hidden_state_layer_ids"

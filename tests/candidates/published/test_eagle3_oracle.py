@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from tests.candidates.head.test_eagle3 import PROMPTS, Watched, plain, run
 
 from foredraft.kernels.native.backend import NativeBackend
 from tests.candidates.head.oracles import layer_config, randomised, states_entering
 from tests.candidates.published.eagle3 import target
+from tests.candidates.published.test_eagle3 import PROMPTS, Watched, plain, run
 
 pytestmark = pytest.mark.slow
 
