@@ -50,7 +50,11 @@ def test_a_head_for_another_target_is_refused(model):
 
 @pytest.mark.parametrize(
     ("changes", "options", "reason"),
-    [({"hidden_act": "relu"}, {}, "hidden_act='relu'"), ({}, {"output_hidden_states": True}, "hidden states")],
+    [
+        ({"hidden_act": "relu"}, {}, "hidden_act='relu'"),
+        ({"target_layer_ids": [0, 2]}, {}, "the output of the last layer"),
+        ({}, {"output_hidden_states": True}, "hidden states"),
+    ],
 )
 def test_what_foredraft_cannot_draft_is_drafted_by_transformers(model, changes, options, reason):
     head, calls = dflash_head(**changes), []

@@ -48,8 +48,9 @@ class AssistantDrafter(FeatureDrafter):
         super().observe(verified)
         for entry in verified:
             nodes, length = [ROOT, *entry.path], len(entry.request.tokens)
-            if 0 < length - entry.length <= len(nodes):  # not so after a rewind
-                self._features[entry.request] = length, entry.hidden[1 + nodes[length - entry.length - 1]]
+            committed = length - entry.length  # after a rewind, the last token may not be of this step
+            if 0 < committed <= len(nodes):
+                self._features[entry.request] = length, entry.hidden[1 + nodes[committed - 1]]
 
     def release(self, request: Request) -> None:
         self._contexts.pop(request, None)

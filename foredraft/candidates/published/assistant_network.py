@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foredraft.candidates.published.assistant_config import CENTROIDS, LAYER_NORMS, ORDERING, AssistantConfig
-from foredraft.candidates.published.config import OUTPUT
+from foredraft.candidates.published.assistant_config import CENTROIDS, LAYER_NORMS, ORDERING, AssistantLayout
 from foredraft.candidates.published.context import with_rows
+from foredraft.candidates.published.layout import OUTPUT
 from foredraft.candidates.published.parts import Part, Parts, attend
 from foredraft.engine.arrays import to_torch
 from foredraft.engine.backend import Cache, Drafting, Feed
@@ -36,14 +36,14 @@ class _LayerCopy:
 
     def __init__(self, layer: int, attention: Attention, parts: Parts) -> None:
         # transformers lets the assistant see one token more than the window's size.
-        self._layer, self._span = layer, attention.window and attention.window + 1
+        self._layer, self._span = layer, attention.window + 1 if attention.window else 0
         self._kv = parts.zeros(2, attention.kv_heads, 0, attention.head_dim)
         self._first = self._end = 0
 
     def visible(self, target: HasReadableCache, cache: Cache) -> Tensor:
         """Catch up with the target's cache, and give [2, kv_heads, tokens in the window, head_dim]."""
         oldest = max(cache.length - self._span, 0) if self._span else 0
-        if oldest - self._first > self._span:  # start again, so that it holds at most two windows
+        if oldest - self._first > self._span:  # a whole window is out of sight, so drop it and copy the visible one
             self._first = self._end = oldest
         if self._end < cache.length:
             rows = to_torch(target.read_layer(cache, self._layer, self._end))
@@ -86,7 +86,7 @@ class AssistantNetwork:
     drafting: Drafting = "tree"
 
     def __init__(self, parts: Parts, target: HasReadableCache) -> None:
-        config: AssistantConfig = parts.config
+        config: AssistantLayout = parts.config
         self._parts, self._target, self._lenders = parts, target, config.lenders(target.spec)
         self._output_layer = _clustered_output_layer(parts) if config.clusters else parts.output_layer()
         self._layers = [_Layer(parts, index, attention) for index, attention in enumerate(config.attentions)]

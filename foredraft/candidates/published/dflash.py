@@ -12,12 +12,12 @@ from torch import Tensor
 from foredraft.candidates.chances import softmax
 from foredraft.candidates.grower import NodeDrafter
 from foredraft.candidates.published.block_account import BlockAccount
-from foredraft.candidates.published.context import BACKLOG, Context
+from foredraft.candidates.published.context import Contexts
 from foredraft.candidates.published.dflash_config import DFlashConfig
 from foredraft.candidates.published.dflash_network import DFlashNetwork
 from foredraft.candidates.published.file import PublishedFile
 from foredraft.candidates.published.parts import Parts, check_dtype
-from foredraft.engine.arrays import log_softmax, memory_errors, to_torch, top_tokens
+from foredraft.engine.arrays import log_softmax, memory_errors, top_tokens
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CachedTokens
 from foredraft.engine.guesser import Chances, Path
@@ -32,8 +32,8 @@ class DFlashDrafter(NodeDrafter):
     """One pass at the start of a step scores every depth at once, whatever the tokens above that depth are.
 
     So from then on it is a table: all nodes of one depth get the same answer, and the grower combines the best tokens
-    of each depth into a tree. It attends to the tokens whose states it was shown: not to those that a request's cache
-    came with.
+    of each depth into a tree. It attends only to tokens whose hidden states it was shown, which leaves out a
+    prefix-cache hit.
     """
 
     name = "head"
@@ -42,36 +42,22 @@ class DFlashDrafter(NodeDrafter):
         """`source` is the head's folder, or the head as a transformers model."""
         check_dtype(dtype)
         self._file, self.dtype = PublishedFile(DFlashConfig, source), dtype
-        self._contexts: dict[Request, Context] = {}
         self._blocks: dict[Request, Tensor] = {}  # this step's logits, [depths, vocabulary]
         self._answers: dict[Request, dict[int, Chances]] = {}  # by depth, until they are judged
 
     def bind(self, target: Target) -> None:
         config, self.wants_layers = self._file.config, self._file.layers_in(target.backend)
-        self.network = DFlashNetwork(Parts(self._file, target.backend, self.dtype))
+        with self._file.named():
+            self.network = DFlashNetwork(Parts(self._file, target.backend, self.dtype))
+        self._contexts = Contexts(self.network.open)
         self.account = BlockAccount(config.block_size - config.first_guess)
 
     def observe_cached(self, added: Sequence[CachedTokens]) -> None:
-        due = []
-        for each in added:
-            if each.request not in self._contexts:
-                self._contexts[each.request] = self.network.open()
-            context = self._contexts[each.request]
-            context.add(each.start, to_torch(each.states))
-            if each.start < each.request.prompt_size or len(context.states) > BACKLOG:
-                due.append(each.request)
-        try:
-            self.network.read([self._contexts[request] for request in due])
-        except memory_errors():  # it can draft from what comes later
-            for request in due:
-                del self._contexts[request]
+        self._contexts.add(added, lambda due: self.network.read([self._contexts[request] for request in due]))
 
     def release(self, request: Request) -> None:
         self._answers.pop(request, None)
-        if request.finish_reason or request.cache is None:
-            self._contexts.pop(request, None)
-        elif request in self._contexts:  # only rewound, and the states of its prompt won't be shown again
-            self._contexts[request].forget(request.cache.length)
+        self._contexts.release(request)
 
     def start(self, requests: Sequence[Request], allowance: Allowance) -> None:
         self._answers = {}
@@ -111,8 +97,8 @@ class DFlashDrafter(NodeDrafter):
                     break
 
     def _reaches_the_root(self, request: Request) -> bool:
-        context = self._contexts.get(request)
-        return context is not None and context.positions[-1:] == [len(request.tokens) - 2]
+        """Whether it has the state from which the target chose the request's last token."""
+        return self._contexts[request].positions[-1:] == [len(request.tokens) - 2]
 
 
 def _chances(logits: Tensor, request: Request, depth: int) -> Chances:

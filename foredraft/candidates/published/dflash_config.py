@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from foredraft.candidates.published.config import PublishedConfig, Shapes, are_different_layers, section
+from foredraft.candidates.published.layout import Shapes, section
+from foredraft.candidates.published.llama_config import LlamaHeadConfig, are_different_layers
 from foredraft.engine.errors import InputError, require
 
 _IN_TRANSFORMERS = "muse_glimmer_assistant"
@@ -22,7 +23,7 @@ def is_dflash(config: dict[str, Any]) -> bool:
     return has_its_keys or "dflash" in names.lower() or config.get("model_type") == _IN_TRANSFORMERS
 
 
-class DFlashConfig(PublishedConfig):
+class DFlashConfig(LlamaHeadConfig):
     kind, architectures, plain = "DFlash", _ARCHITECTURES, _PLAIN
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -37,7 +38,7 @@ class DFlashConfig(PublishedConfig):
         self._named_layers = self._layer_ids("aux_hidden_state_layer_ids", 0) or self._layer_ids("target_layer_ids", 1)
         self._target_layers = self.count("num_target_layers", 0, least=0)
 
-        # Each of the three has its own rule for what a row of the block attends to.
+        # The authors, Speculators and transformers each have their own rule for what a row of the block attends to.
         self.window_ends_at_root = bool(self.nested)
         """Whether all of a block's rows see the same window of the context. If not, each has its own, both ways."""
         self.causal = [window > 0 for window in self.windows]

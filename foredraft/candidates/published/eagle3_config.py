@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from foredraft.candidates.published.config import PublishedConfig, Shapes, are_different_layers, section
+from foredraft.candidates.published.layout import Shapes, section
+from foredraft.candidates.published.llama_config import LlamaHeadConfig, are_different_layers
 from foredraft.engine.errors import require
 
 _ARCHITECTURES = (
@@ -34,7 +35,7 @@ def is_eagle3(config: dict[str, Any]) -> bool:
     return "eagle3" in names.lower() or "draft_vocab_size" in config
 
 
-class Eagle3Config(PublishedConfig):
+class Eagle3Config(LlamaHeadConfig):
     kind, architectures, plain = "EAGLE-3", _ARCHITECTURES, _PLAIN
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -70,8 +71,11 @@ class Eagle3Config(PublishedConfig):
 
 
 def _named_layers(outer: Any, nested: Any) -> tuple[int, ...] | None:
-    """vLLM's ids, at the top of a config, name the layers whose inputs are read. SpecForge's, inside
-    `eagle_config`, name those whose outputs are, so the usual low one is 1; a 2 there is vLLM's count."""
+    """The layers whose inputs are read, from the ids at the top of a config or from those in its `eagle_config`.
+
+    The first kind, vLLM's, name those layers. The second kind, SpecForge's, name the layers before them, and usually
+    start at 1. If they start at 2, which is vLLM's usual first layer, they are taken to be of the first kind.
+    """
     if not (ids := nested or outer):
         return None
     require(_LAYER_IDS, ids, list, lambda ids: len(ids) == 3 and are_different_layers(ids), "three different layers")

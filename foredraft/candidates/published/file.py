@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from foredraft.candidates.head.file import read_config
-from foredraft.candidates.published.config import EMBEDDING, OUTPUT, UNUSED, PublishedConfig
+from foredraft.candidates.published.layout import UNUSED, HeadLayout
 from foredraft.candidates.published.tensors import tensors_in, tensors_of
 from foredraft.engine.backend import Backend
 from foredraft.engine.capabilities import HasLayerStates, capability
 from foredraft.engine.errors import InputError, UnsupportedModelError
 
-Kind = TypeVar("Kind", bound=PublishedConfig)
+Kind = TypeVar("Kind", bound=HeadLayout)
 
 # Tensors that only training reads, and the RoPE tables that older checkpoints hold.
 _UNUSED = (UNUSED, "t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
@@ -63,8 +63,13 @@ class PublishedFile(Generic[Kind]):
                     f"not {hidden} with {backend.vocab_size}; {advice}"
                 )
             layers = config.layers(count)
-            if list(layers) != sorted(set(layers)) or any(layer >= count for layer in layers):
-                raise InputError(f"it reads what enters layers {layers}, and the model has {count} layers; {advice}")
+            reads = f"it reads what enters layers {layers}, and the model has {count} layers"
+            if list(layers) != sorted(set(layers)) or any(layer > count for layer in layers):
+                raise InputError(f"{reads}; {advice}")
+            if count in layers:  # it may well be for this model, and the drop-in can leave it to transformers
+                raise UnsupportedModelError(
+                    f"{reads}; reading the output of the last layer is not supported, so use another head"
+                )
         return layers
 
     @contextmanager
@@ -80,18 +85,17 @@ class PublishedFile(Generic[Kind]):
         shapes = config.shapes(found)
         if foreign := sorted(name for name in found if name not in shapes and not name.endswith(_UNUSED)):
             raise config.refusal(f"the tensor {found[foreign[0]].key}")
-        whole, as_wide = config.draft_vocab_size == config.vocab_size, config.hidden == config.target_hidden
-        optional = {"d2t": whole, EMBEDDING: as_wide, OUTPUT: whole and as_wide}  # the target's tables stand in
         for name, wanted in shapes.items():
+            label = config.tensor_label(name)
             if name not in found:
-                if optional.get(name):
+                if config.may_lack(name):
                     continue
-                raise InputError(f"it lacks {name}, which its config calls for; download it again")
+                raise InputError(f"it lacks {label}, which its config calls for; download it again")
             _, dtype, shape, _ = found[name]
             if dtype not in (_INTEGERS if name.endswith(("d2t", "token_ordering")) else _FLOATS):
-                raise UnsupportedModelError(f"its {name} is of type {dtype}; use a head that isn't quantised")
+                raise UnsupportedModelError(f"its {label} is of type {dtype}; use a head that isn't quantised")
             if shape != wanted:
-                raise InputError(f"its {name} has shape {shape}, where its config calls for {wanted}")
+                raise InputError(f"its {label} has shape {shape}, where its config calls for {wanted}")
 
     def _tokens(self) -> Tensor:
         tokens = torch.arange(self.config.draft_vocab_size, device="cpu")

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.candidates.head.layers import linear, token_vectors
-from foredraft.candidates.published.config import EMBEDDING, OUTPUT
 from foredraft.candidates.published.file import PublishedFile
+from foredraft.candidates.published.layout import EMBEDDING, OUTPUT
 from foredraft.engine.backend import Backend
 from foredraft.engine.errors import InputError
 from foredraft.models.spec import Rope

@@ -38,13 +38,13 @@ PROMPTS = [tuple(random.Random(size).choices(range(3, 100), k=size)) for size in
 
 
 @cache
-def assistant(family, clustered=False):
+def assistant(family, clustered=False, hidden=32):
     target = family_model(family).config
     kept = ("vocab_size", "num_attention_heads", "sliding_window", "rope_parameters", "attention_k_eq_v")
     sliding, full = target.per_layer_config[0], target.per_layer_config[target.num_hidden_layers - 1]
     text = type(target)(
         **{key: copy.deepcopy(getattr(target, key)) for key in kept},
-        hidden_size=32,
+        hidden_size=hidden,
         intermediate_size=40,
         num_hidden_layers=3,
         num_kv_shared_layers=3,
@@ -210,4 +210,12 @@ def test_a_config_that_does_not_fit_its_tensors_is_refused(tmp_path, changes, me
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(InputError, match=f"Gemma 4 assistant head in .*{message}"):
+        AssistantDrafter(tmp_path)
+
+
+def test_the_targets_output_layer_does_not_stand_in_for_its_own(tmp_path):
+    assistant(SMALL, True, family_model(SMALL).config.hidden_size).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": False}))
+    with pytest.raises(InputError, match=r"lacks lm_head\.weight"):
         AssistantDrafter(tmp_path)

@@ -251,6 +251,22 @@ def test_running_out_of_memory_only_costs_guesses(folder):
     assert all(request.counters.drafted for request in requests)
 
 
+def test_a_prompt_that_runs_out_of_memory_costs_the_other_requests_nothing(folder):
+    def starved(feeds):
+        if not feeds[0].outputs:
+            raise MemoryError
+        return forward(feeds)
+
+    backend, drafter = StaticBackend(target()), Watched(folder, [plain(PROMPTS[0])])
+    drafter.bind(Target(backend))
+    loop, forward = Loop(backend, drafter, FixedBudget(12)), drafter.backend.forward
+    for step, _ in enumerate(loop.run([Request(PROMPTS[0], 12)])):
+        if step == 0:
+            drafter.backend.forward = starved
+            loop.submit(Request(PROMPTS[2], 2))
+    drafter.check(Oracle())
+
+
 def test_the_callers_autocast_is_not_the_heads(folder):
     drafter = Watched(folder, [plain(PROMPTS[0])])
     with torch.autocast("cpu"):

@@ -1,39 +1,24 @@
-"""What the config.json of every published head says: the shape of its layers, and how it fits its target."""
+"""What the configs of EAGLE-3 and DFlash share: a few Llama layers over the target's hidden states."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from foredraft.engine.errors import InputError, UnsupportedModelError, require
+from foredraft.candidates.published.layout import EMBEDDING, OUTPUT, HeadLayout, Shapes, merged, section
+from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.models.config import Config
-
-EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
-UNUSED = "unused"
-
-Shapes = dict[str, list[int]]
 
 _WITHOUT_DEFAULTS = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads"])
 _ROPES = ("default", "linear", "llama3", "yarn")
-_PLAIN = {"hidden_act": "silu", "partial_rotary_factor": 1, "quantization_config": None}
 
 
-class PublishedConfig(Config):
-    """The config of a Llama model of a few layers, and what a head adds to it."""
-
-    kind: ClassVar[str]
-    """What errors call such a head."""
-    architectures: ClassVar[Collection[str]]
-    plain: ClassVar[Mapping[str, Any]]
-    """Each of these keys makes another network, unless it is absent or has the value here."""
-
+class LlamaHeadConfig(Config, HeadLayout):
     def __init__(self, config: dict[str, Any], *sections: dict[str, Any]) -> None:
-        """Speculators nests the layers' settings, and a kind may have `sections` of its own. Later ones win."""
+        """A kind may keep settings in `sections` of its own, which win over the rest of `config`."""
         self.nested = section(config, "transformer_layer_config")
-        parts = self.nested, config, *sections
-        settings = {key: value for part in parts for key, value in part.items() if value is not None}
-        self._check_layout(settings)
+        """Where Speculators keeps the layers' settings. It is empty in other layouts."""
+        settings = merged(self.nested, config, *sections)
+        self._check_plain(settings)
         super().__init__(settings, _WITHOUT_DEFAULTS)
         self.intermediate = self.count("intermediate_size")
         if self.heads % self.kv_heads:
@@ -41,43 +26,24 @@ class PublishedConfig(Config):
         self.draft_vocab_size = self.count("draft_vocab_size", self.vocab_size)
         self.target_hidden = self.count("target_hidden_size", self.hidden)
         self.target_name = section(section(config, "speculators_config"), "verifier").get("name_or_path")
-        """The model that it was trained for, if it says."""
 
         sliding = self.sliding_layers([self.flag("use_sliding_window")] * self.layer_count)
         self.windows = [self.count("sliding_window") if each else 0 for each in sliding]
         """For each layer; 0 where it attends to everything."""
 
-        # A head has a RoPE of its own: those of EAGLE-3's authors rotate by 10000, whatever their targets do.
+        # A head doesn't inherit its target's RoPE: with no rope_theta, as from EAGLE-3's authors, the base is 10000.
         rope = self.table("rope_parameters") or self.table("rope_scaling")
-        rope = section(rope, "sliding_attention") or rope  # of a table for each type of layer, Speculators uses this
+        rope = (
+            section(rope, "sliding_attention") or rope
+        )  # Speculators uses this one, if each type of layer has its own
         if (kind := rope.get("rope_type", rope.get("type", "default"))) not in _ROPES:
             raise UnsupportedModelError(f"its RoPE type is {kind!r}, not one of {', '.join(_ROPES)}")
         self.rotary = self.rope({"rope_theta": self.get("rope_theta")} | rope)
 
-    @abstractmethod
-    def layers(self, count: int) -> tuple[int, ...]:
-        """The layers whose inputs it reads, if any, in a target of `count` layers."""
-
-    @abstractmethod
-    def tensor_name(self, key: str) -> str:
-        """What `shapes` calls the tensor that a file has under `key`, or UNUSED."""
-
-    @abstractmethod
-    def shapes(self, present: Collection[str]) -> Shapes:
-        """Its tensors, given the names of those that its files have."""
-
-    def refusal(self, flaw: str) -> UnsupportedModelError:
-        return UnsupportedModelError(f"a layout with {flaw} is not supported; use a plain {self.kind} head")
-
-    def _check_layout(self, settings: dict[str, Any]) -> None:
-        names = settings.get("architectures", [])
-        require("architectures", names, list, lambda _: True, "a list")
-        for name in names:
-            if name not in self.architectures:
-                raise self.refusal(f"the architecture {name}")
-        for key, plain in {**_PLAIN, **self.plain}.items():
-            if settings.get(key, plain) != plain:
-                raise self.refusal(f"{key}={settings[key]!r:.40}")
+    def may_lack(self, name: str) -> bool:
+        """The target's embedding and output layer stand in where their shapes fit."""
+        whole, as_wide = self.draft_vocab_size == self.vocab_size, self.hidden == self.target_hidden
+        return {"d2t": whole, EMBEDDING: as_wide, OUTPUT: whole and as_wide}.get(name, False)
 
     def _end_shapes(self, layers_read: int) -> Shapes:
         """The tensors before and after its layers."""
@@ -105,12 +71,6 @@ class PublishedConfig(Config):
         if self.flag("attention_bias"):
             shapes |= {f"self_attn.{part}_proj.bias": shapes[f"self_attn.{part}_proj.weight"][:1] for part in "qkvo"}
         return shapes | {f"self_attn.{part}_norm.weight": [self.head_dim] for part in "qk" if qk_norm}
-
-
-def section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    part = config.get(key) or {}
-    require(key, part, dict, lambda _: True, "a JSON object")
-    return part
 
 
 def are_different_layers(ids: list[Any]) -> bool:
