@@ -9,9 +9,10 @@ from typing import Any
 
 from foredraft.candidates.head.file import CONFIG, FORMAT, read_config
 from foredraft.candidates.head.finding import head_drafter
+from foredraft.candidates.head.location import has_weights
 from foredraft.candidates.model import ModelDrafter
 from foredraft.candidates.plugins import check_arguments, is_plugin
-from foredraft.candidates.published.kinds import is_published
+from foredraft.candidates.published.kinds import is_published, is_published_gguf
 from foredraft.candidates.spec import Part
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.files.paths import expanded
@@ -29,16 +30,21 @@ def names_a_checkpoint(name: str) -> bool:
 
 def drafter_by_name(name: str, /, **arguments: Any) -> CandidateGenerator:
     """What `head:NAME` or `model:NAME` gives, whichever the checkpoint is."""
-    kind, make = ("head", head_drafter) if _is_head(name) else ("model", ModelDrafter)
-    factory: Any = partial(make, name)
+    folder = expanded(name)
+    place = Folder(folder) if has_weights(folder) else locate(name)[1]  # `locate` would prefer a GGUF file to a head
+    factory: Any
+    if _is_head(name, place):
+        kind, factory = "head", partial(head_drafter, place if isinstance(place, Path) else name)
+    else:
+        kind, factory = "model", partial(ModelDrafter, name)
     check_arguments("drafter", Part(f"{kind}:{name}", {key: repr(value) for key, value in arguments.items()}), factory)
     return factory(**arguments)
 
 
-def _is_head(name: str) -> bool:
-    folder = expanded(name)
-    place = Folder(folder) if folder.is_dir() else locate(name)[1]  # `locate` would prefer a GGUF file to a head
+def _is_head(name: str, place: Folder | Path) -> bool:
+    if isinstance(place, Path):
+        return is_published_gguf(place)
     with naming(name):
-        path = None if isinstance(place, Path) else place.optional_file(CONFIG)
+        path = place.optional_file(CONFIG)
     config = read_config(path.parent) if path else {}
     return config.get("format") == FORMAT or is_published(config)

@@ -6,13 +6,13 @@ import errno
 import hashlib
 import logging
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
 from foredraft.candidates.head.drafter import HeadDrafter
 from foredraft.candidates.head.file import WEIGHTS, Identity, read_config
-from foredraft.candidates.published.kinds import is_published, published_drafter
+from foredraft.candidates.head.location import locate_head
+from foredraft.candidates.published.kinds import gguf_drafter, is_published, published_drafter
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.target import Target
@@ -22,13 +22,15 @@ log = logging.getLogger("foredraft")
 
 
 def head_drafter(name: str | Path, *, dtype: str = "int8") -> CandidateGenerator:
-    """The drafter for a head, ours or a published one, in a folder or on the Hugging Face hub."""
-    folder = _folder(str(name))
-    if is_published(read_config(folder)):
-        return published_drafter(folder, dtype)
+    """The drafter for a head, ours or a published one, in a folder, in a GGUF file or on the Hugging Face hub."""
+    path = locate_head(str(name))
+    if path.is_file():
+        return gguf_drafter(path, dtype)
+    if is_published(read_config(path)):
+        return published_drafter(path, dtype)
     if dtype != "int8":
         raise InputError(f"only a published head takes a dtype, and {name} holds none; leave out dtype={dtype}")
-    return HeadDrafter(folder)
+    return HeadDrafter(path)
 
 
 def heads_folder() -> Path:
@@ -75,22 +77,3 @@ def _registered() -> list[Path]:
             with suppress(OSError):
                 saved[folder] = (folder / WEIGHTS).stat().st_mtime
     return sorted(saved, key=saved.__getitem__, reverse=True)
-
-
-def _folder(name: str) -> Path:
-    folder = expanded(name)
-    if folder.is_file():
-        raise InputError(f"{name} is a file; give the folder that holds the head")
-    # Something that can only be a path never goes to the hub.
-    if folder.is_dir() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or folder.parent.is_dir():
-        return folder
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="training/*"))
-        if not any(folder.glob("*.safetensors")):
-            folder = Path(snapshot_download(name, allow_patterns=["*.json", "pytorch_model*.bin"]))
-        return folder
-    except Exception as error:  # the hub's are of many kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"there is no head folder {name!r}, and the Hugging Face hub gave none: {cause}") from error

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foredraft.candidates.neural import FeatureDrafter, PendingTree
 from foredraft.candidates.published.assistant_config import AssistantConfig
+from foredraft.candidates.published.assistant_gguf import GgufAssistant
 from foredraft.candidates.published.assistant_network import AssistantContext, AssistantNetwork
 from foredraft.candidates.published.file import PublishedFile
 from foredraft.candidates.published.parts import Parts, check_dtype
@@ -18,6 +19,7 @@ from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
 from foredraft.engine.target import Target
 from foredraft.engine.tree import ROOT
+from foredraft.loading.gguf_file import GgufFile
 
 
 class AssistantDrafter(FeatureDrafter):
@@ -30,10 +32,11 @@ class AssistantDrafter(FeatureDrafter):
     backend: AssistantNetwork
 
     def __init__(self, source: Any, dtype: str = "int8") -> None:
-        """`source` is the assistant's folder, or the assistant as a transformers model."""
+        """`source` is the assistant's folder, its GGUF file, or the assistant as a transformers model."""
         super().__init__()
         check_dtype(dtype)
-        self._file, self.dtype = PublishedFile(AssistantConfig, source), dtype
+        layout = GgufAssistant if isinstance(source, GgufFile) else AssistantConfig
+        self._file, self.dtype = PublishedFile(layout, source), dtype
         self._contexts: dict[Request, AssistantContext] = {}
         self._features: dict[Request, tuple[int, Tensor]] = {}  # the request's length, and its last token's feature
 

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from foredraft.candidates.head.file import read_config
 from foredraft.candidates.published.layout import UNUSED, HeadLayout
-from foredraft.candidates.published.tensors import tensors_in, tensors_of
+from foredraft.candidates.published.tensors import tensors_in, tensors_in_gguf, tensors_of
 from foredraft.engine.backend import Backend
 from foredraft.engine.capabilities import HasLayerStates, capability
 from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.loading.gguf_file import GgufFile
 
 Kind = TypeVar("Kind", bound=HeadLayout)
 
@@ -32,11 +33,15 @@ class PublishedFile(Generic[Kind]):
     """Opening it checks all but the weights' values. Tensors go by the names in the config's `shapes`."""
 
     def __init__(self, kind: type[Kind], source: Any) -> None:
-        """`source` is the head's folder, or the head as a transformers model."""
-        self._label = f"the {kind.kind} head in {source if isinstance(source, Path) else 'assistant_model'}"
+        """`source` is the head's folder, its GGUF file, or the head as a transformers model."""
+        place = source.path if isinstance(source, GgufFile) else source if isinstance(source, Path) else None
+        self._label = f"the {kind.kind} head in {place or 'assistant_model'}"
         with self.named():
-            self.config = kind(config_of(source))
-            tensors = tensors_in(source) if isinstance(source, Path) else tensors_of(source.state_dict())
+            if isinstance(source, GgufFile):
+                self.config, tensors = kind(source), tensors_in_gguf(source)
+            else:
+                self.config = kind(config_of(source))
+                tensors = tensors_in(source) if isinstance(source, Path) else tensors_of(source.state_dict())
             self._tensors = {self.config.tensor_name(tensor.key): tensor for tensor in tensors}
             self._check_tensors()
             self.tokens = self._tokens()
@@ -46,7 +51,10 @@ class PublishedFile(Generic[Kind]):
         return name in self._tensors
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._tensors[name].read()
+        return self.rows(name, slice(None))
+
+    def rows(self, name: str, rows: slice) -> Tensor:
+        return self._tensors[name].read(rows)
 
     def get(self, name: str) -> Tensor | None:
         return self[name] if name in self._tensors else None

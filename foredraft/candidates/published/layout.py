@@ -35,6 +35,10 @@ class HeadLayout(ABC):
     """The model that it was trained for, if it says."""
 
     @abstractmethod
+    def __init__(self, source: Any) -> None:
+        """`source` is the head's config.json as a dict, or for a layout in GGUF, its `GgufFile`."""
+
+    @abstractmethod
     def layers(self, count: int) -> tuple[int, ...]:
         """The layers whose inputs it reads, if any, in a target of `count` layers."""
 

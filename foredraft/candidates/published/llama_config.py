@@ -33,9 +33,7 @@ class LlamaHeadConfig(Config, HeadLayout):
 
         # A head doesn't inherit its target's RoPE: with no rope_theta, as from EAGLE-3's authors, the base is 10000.
         rope = self.table("rope_parameters") or self.table("rope_scaling")
-        rope = (
-            section(rope, "sliding_attention") or rope
-        )  # Speculators uses this one, if each type of layer has its own
+        rope = section(rope, "sliding_attention") or rope  # Speculators' choice, if each type of layer has its own
         if (kind := rope.get("rope_type", rope.get("type", "default"))) not in _ROPES:
             raise UnsupportedModelError(f"its RoPE type is {kind!r}, not one of {', '.join(_ROPES)}")
         self.rotary = self.rope({"rope_theta": self.get("rope_theta")} | rope)

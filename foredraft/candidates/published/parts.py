@@ -61,12 +61,15 @@ class Parts:
 
     def output_layer(self, scale: float = 1.0, soft_cap: float = 0.0) -> Part:
         """Gives logits over the target's vocabulary, with -inf for the tokens that the head can't name."""
-        own, tokens, size = self.file.get(OUTPUT), self.file.tokens.to(self.device), self.config.vocab_size
+        tokens, size = self.file.tokens.to(self.device), self.config.vocab_size
         dtype = "int8" if self._dtype == "int4" else self._dtype  # an error here goes straight into the logits
         matrices = []
         for start in range(0, len(tokens), _OUTPUT_ROWS):
-            rows = slice(start, start + _OUTPUT_ROWS)
-            weight = token_vectors(self.target, tokens[rows].tolist(), output=True) if own is None else own[rows]
+            rows = slice(start, min(start + _OUTPUT_ROWS, len(tokens)))
+            if OUTPUT in self.file:
+                weight = self.file.rows(OUTPUT, rows)
+            else:
+                weight = token_vectors(self.target, tokens[rows].tolist(), output=True)
             matrices.append(linear(self.target, weight, dtype=dtype))
         is_mapped = "d2t" in self.file
 

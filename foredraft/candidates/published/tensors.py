@@ -1,10 +1,11 @@
-"""The tensors of a published head: in safetensors, in a pickle of torch's, or in memory."""
+"""The tensors of a published head: in safetensors, in a pickle of torch's, in GGUF, or in memory."""
 
 from __future__ import annotations
 
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.loading.gguf_file import GgufFile
+from foredraft.loading.stored import StoredTensor
 
 _TYPE_NAMES = {
     torch.float64: "F64",
@@ -29,9 +32,10 @@ class HeadTensor(NamedTuple):
     key: str
     """Its name in the file."""
     dtype: str
-    """As safetensors spells it."""
+    """That of what `read` gives, as safetensors spells it."""
     shape: list[int]
-    read: Callable[[], Tensor]
+    read: Callable[[slice], Tensor]
+    """Gives these rows."""
 
 
 def tensors_in(folder: Path) -> list[HeadTensor]:
@@ -45,9 +49,24 @@ def tensors_in(folder: Path) -> list[HeadTensor]:
 def tensors_of(state: Mapping[str, Tensor]) -> list[HeadTensor]:
     """Those of a `state_dict`."""
     return [
-        HeadTensor(key, _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), list(tensor.shape), tensor.detach)
+        HeadTensor(
+            key, _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), list(tensor.shape), tensor.detach().__getitem__
+        )
         for key, tensor in state.items()
     ]
+
+
+def tensors_in_gguf(file: GgufFile) -> list[HeadTensor]:
+    """Quantised ones are unpacked as they are read."""
+    return [HeadTensor(key, "F32", list(each.shape), partial(_unpack, each)) for key, each in file.tensors.items()]
+
+
+def _unpack(tensor: StoredTensor, rows: slice) -> Tensor:
+    weight = tensor.read()
+    if len(weight.shape) == 1:
+        return torch.from_numpy(weight.floats()[rows])
+    data = weight.data[rows]
+    return torch.from_numpy(replace(weight, shape=(len(data), *weight.shape[1:]), data=data).floats())
 
 
 def _in_safetensors(path: Path) -> list[HeadTensor]:
@@ -59,9 +78,9 @@ def _in_safetensors(path: Path) -> list[HeadTensor]:
         ]
 
 
-def _read(path: Path, key: str) -> Tensor:
+def _read(path: Path, key: str, rows: slice) -> Tensor:
     with _open(path) as file:
-        return file.get_tensor(key)
+        return file.get_slice(key)[rows]
 
 
 def _open(path: Path) -> safe_open:
