@@ -24,6 +24,7 @@ ARCHITECTURES = {  # others keep their model type
     "qwen3_moe": "qwen3moe",
     "gpt_oss": "gpt-oss",
     "lfm2_moe": "lfm2moe",
+    "glm4_moe": "glm4moe",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
 }
@@ -39,6 +40,10 @@ COPIED = {  # a config's key, and the metadata that has its value
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "num_dense_layers": "leading_dense_block_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "num_kv_shared_layers": "attention.shared_kv_layers",
@@ -58,6 +63,7 @@ RENAMED = {  # the ends of tensors' names that the gguf package's table doesn't 
     "layer_scalar": "layer_output_scale.weight",
     "sinks": "attn_sinks.weight",
     "expert_bias": "exp_probs_b.bias",
+    "e_score_correction_bias": "exp_probs_b.bias",
     "dt_bias": "ssm_dt.bias",
 }
 SCALES = {
@@ -151,6 +157,9 @@ def particular_settings(writer, model):
             "ssm.inner_size": config.linear_value_head_dim * config.linear_num_value_heads,
             "attention.recurrent_layers": [kind == "linear_attention" for kind in config.layer_types],
         }
+    if writer.arch == "glm4moe":
+        scale, normalise = config.routed_scaling_factor, config.norm_topk_prob
+        return {"expert_gating_func": 2, "expert_weights_scale": scale, "expert_weights_norm": normalise}
     if writer.arch.startswith("lfm2"):
         return {
             "attention.head_count_kv": [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types],
@@ -232,6 +241,8 @@ def converted(old, data, family, config):
     for end, name in RENAMED.items():
         if old.endswith(end):
             return {f"blk.{layer}.{name}": data}
+    if family == "glm4moe" and old.endswith("post_attention_layernorm.weight"):
+        return {f"blk.{layer}.post_attention_norm.weight": data}
     if old.endswith(".mlp.gate.weight"):
         return {f"blk.{layer}.ffn_gate_inp.weight": data}
     return {name_map(family, config.num_hidden_layers).get_name(old, (".weight", ".bias")): data}

@@ -51,7 +51,8 @@ def family_model(name):
 
 def randomise_vectors(model):
     """Norms and scales start as ones and biases as zeros, which would hide mistakes."""
-    buffers = [pair for pair in model.named_buffers() if pair[0].endswith(("layer_scalar", "expert_bias"))]
+    learned = ("layer_scalar", "expert_bias", "e_score_correction_bias")
+    buffers = [pair for pair in model.named_buffers() if pair[0].endswith(learned)]
     for name, tensor in [*model.named_parameters(), *buffers]:
         if tensor.ndim == 1 or name.endswith("_bias"):
             tensor.data += 0.2 * torch.randn_like(tensor)

@@ -169,6 +169,7 @@ _FIVE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
 _SMALL_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _LFM2_EXPERTS = _CONV | _SMALL_EXPERTS | {"num_dense_layers": 1}
+_GLM = {"head_dim": 16, "n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _DELTA = rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True) | {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -224,6 +225,8 @@ FAMILIES = {
     "lfm2_moe": _LFM2_EXPERTS,
     "lfm2_moe/router": _LFM2_EXPERTS
     | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 0.7},
+    "glm4_moe": _GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "glm4_moe/router": _GLM | {"norm_topk_prob": False, "n_shared_experts": 2, "n_group": 2, "topk_group": 2},
     "qwen3_5_text": _DELTA | {"tie_word_embeddings": True},
     "qwen3_5_text/biases": _DELTA | {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 3, "attention_bias": True},
     "qwen3_5_moe_text": _DELTA | _SMALL_EXPERTS | {"shared_expert_intermediate_size": 40},

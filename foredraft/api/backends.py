@@ -124,6 +124,7 @@ def _torch_backend(
 
     from foredraft.api.model_backends import backend_for
     from foredraft.kernels.static.backend import StaticBackend
+    from foredraft.kernels.transformers.backend import TransformersBackend
     from foredraft.loading.transformers_model import fitting_in_memory, load_transformers_model
 
     if threads is not None:
@@ -135,6 +136,8 @@ def _torch_backend(
         chosen, reason = backend_for(load_transformers_model(checkpoint, dtype, place), backend)
         if isinstance(chosen, StaticBackend):
             chosen.warm_up()
+    if isinstance(chosen, TransformersBackend):
+        chosen.checkpoint_files = checkpoint
     return chosen, reason
 
 

@@ -12,23 +12,20 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from foredraft.candidates.feature_network import Context, FeatureNetwork
 from foredraft.candidates.neural import FeatureDrafter, PendingTree
+from foredraft.engine.arrays import memory_errors, to_numpy
 from foredraft.engine.backend import Feed
-from foredraft.engine.capabilities import AFTER_LAST_LAYER, HasMtpLayer, capability
+from foredraft.engine.capabilities import AFTER_LAST_LAYER, HasMtpLayer, MtpInputs, capability
 from foredraft.engine.drafter import CachedTokens
 from foredraft.engine.errors import ForedraftError, InputError, require_count
 from foredraft.engine.guesser import Cost
 from foredraft.engine.request import Request
 from foredraft.engine.target import Target
-from foredraft.models.spec import RmsNorm, Role
-
-if TYPE_CHECKING:
-    from foredraft.loading.weights import WeightSource
 
 _BACKLOG = 32  # unread features; reading many at once is cheap
 _CHUNK = 240  # the most rows of one request in a pass
@@ -57,14 +54,13 @@ class MtpDrafter(FeatureDrafter):
         self._target = capability(target.backend, HasMtpLayer)
         self._weights = weights = self.find_weights()
         self.vocab_size = self.input_size = target.backend.vocab_size
-        self._final_norm = _Norm(weights.target, "final_norm")
+        self._final_norm = _Norm(weights, "target_norm")
         self._token_norm, self._state_norm = _Norm(weights, "token_norm"), _Norm(weights, "state_norm")
         self._contexts: dict[Request, Context] = {}
         self._state: Literal["waiting", "loaded", "failed"] = "waiting"
         self._early: list[CachedTokens] = []  # what it is shown while it waits
 
-    def find_weights(self) -> Any:
-        """The layer's `MtpWeights`."""
+    def find_weights(self) -> MtpInputs:
         return self._target.mtp_weights(self.vocab)
 
     def continue_setup(self, seconds: float) -> None:
@@ -72,10 +68,11 @@ class MtpDrafter(FeatureDrafter):
         if self._state != "waiting":
             return
         try:
-            self._fusion = self._target.linear(self._weights.vector(Role("fusion")))
-            self.backend = FeatureNetwork(self._target.draft_layers(self._weights, self.dtype), self._fuse)
+            layers = self._target.draft_layers(self._weights, self.dtype)
+            self._fusion = layers.linear(self._weights.fusion(), dtype="auto" if self.dtype == "auto" else "int8")
+            self.backend = FeatureNetwork(layers, self._fuse)
             self._state = "loaded"
-        except (OSError, MemoryError, ForedraftError) as error:
+        except (OSError, ForedraftError, *memory_errors()) as error:
             logging.getLogger("foredraft").warning("drafting goes on without the model's MTP layer: %s", error)
             self._state = "failed"
         early, self._early = self._early, []
@@ -91,7 +88,7 @@ class MtpDrafter(FeatureDrafter):
             if context is None or context.end != each.start:
                 self.release(request)
                 context = self._contexts[request] = Context(self.backend.layers.open(), each.start)
-            context.unread.extend(self._final_norm(np.asarray(each.states)))
+            context.unread.extend(self._final_norm(to_numpy(each.states)))
             context.end += each.count
             # A prompt is read along with the target's prefill. The last feature waits: it is the next tree's root.
             while len(context.unread) > (1 if each.start < request.prompt_size else _BACKLOG):
@@ -106,20 +103,18 @@ class MtpDrafter(FeatureDrafter):
         context = self._contexts.get(request)
         if context is None or not context.unread or context.end != len(request.tokens) - 1:
             return None  # it hasn't seen the state that the root came from
-        return PendingTree(context, _next_tokens(request, context), self._weights.spec.context_limit - context.end)
+        return PendingTree(context, _next_tokens(request, context), self._weights.context_limit - context.end)
 
     def _fuse(self, tokens: Sequence[int], features: np.ndarray) -> np.ndarray:
-        embedded = self._token_norm(np.asarray(self._target.token_vectors(tokens)))
-        return np.asarray(self._fusion(np.concatenate([embedded, self._state_norm(features)], axis=1)))
+        embedded = self._token_norm(to_numpy(self._target.token_vectors(tokens)))
+        return to_numpy(self._fusion(np.concatenate([embedded, self._state_norm(features)], axis=1)))
 
 
 class _Norm:
     """A norm of the same kind as the model's final one."""
 
-    def __init__(self, weights: WeightSource, role: str) -> None:
-        kind = weights.spec.final_norm
-        assert isinstance(kind, RmsNorm)
-        self._eps, self._weight = kind.eps, weights.vector(Role(role)) + kind.offset
+    def __init__(self, weights: MtpInputs, name: str) -> None:
+        self._eps, self._weight = weights.norm_eps, weights.norm_weight(name)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + self._eps) * self._weight

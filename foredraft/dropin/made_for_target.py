@@ -8,8 +8,10 @@ from typing import Any
 
 from foredraft.candidates.mtp import MtpDrafter
 from foredraft.candidates.published.kinds import is_published, published_drafter
+from foredraft.engine.capabilities import MtpInputs
 from foredraft.engine.drafter import CandidateGenerator
 from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.kernels.transformers.mtp import MTP_MODEL_TYPES
 from foredraft.loading.checkpoint import Checkpoint
 from foredraft.models.family import family_of
 
@@ -27,7 +29,7 @@ def head_recipe(assistant: Any) -> Recipe:
 def may_have_mtp(model: Any) -> bool:
     """Whether the model is of a family whose MTP layer Foredraft reads."""
     try:
-        return bool(family_of(model.config.to_dict()).mtp)
+        return model.config.model_type in MTP_MODEL_TYPES or bool(family_of(model.config.to_dict()).mtp)
     except UnsupportedModelError:
         return False
 
@@ -43,11 +45,10 @@ class _MtpFromFiles(MtpDrafter):
         super().__init__()
         self._model_name, self._commit = model_name, commit
 
-    def find_weights(self) -> Any:
+    def find_weights(self) -> MtpInputs:
         try:
-            open_layer = Checkpoint.find(self._model_name, revision=self._commit).weights().mtp
+            return self._target.mtp_weights(self.vocab, Checkpoint.find(self._model_name, revision=self._commit))
+        except UnsupportedModelError:
+            raise
         except InputError as error:
             raise UnsupportedModelError(f"the files that would hold its MTP layer can't be read: {error}") from None
-        if open_layer is None:
-            raise UnsupportedModelError(f"{self._model_name} holds no MTP layer")
-        return open_layer(self.vocab)

@@ -95,13 +95,31 @@ class TakesVectors(Protocol):
     def close(self, cache: Cache) -> None: ...
 
 
-@runtime_checkable
-class HasMtpLayer(HasHiddenStates, HasLinear, Protocol):
-    def mtp_weights(self, vocab_size: int) -> Any:
-        """The `MtpWeights` in the model's files, which score this many tokens. It refuses if there are none."""
+class MtpInputs(Protocol):
+    """What a drafter needs to make the inputs of an MTP layer. The arrays are NumPy's, in float32."""
 
-    def draft_layers(self, weights: Any, dtype: str) -> TakesVectors:
-        """The small model in a `WeightSource`, on this backend's kernels."""
+    context_limit: int
+    norm_eps: float
+
+    def norm_weight(self, name: str) -> Array:
+        """What an RMS norm multiplies by: `token_norm`, `state_norm`, or `target_norm`, the model's final one."""
+
+    def fusion(self) -> Array:
+        """The matrix [hidden, 2 * hidden] that joins a token's embedding and a hidden state."""
+
+
+class MtpLayers(TakesVectors, Protocol):
+    def linear(self, weight: Array, *, dtype: str) -> Linear:
+        """A matrix [outputs, inputs] on the same kernels."""
+
+
+@runtime_checkable
+class HasMtpLayer(HasHiddenStates, Protocol):
+    def mtp_weights(self, vocab_size: int, checkpoint: Any = None) -> MtpInputs:
+        """The layer in the model's files, or in a `Checkpoint`, to score this many tokens. Refuses if there is none."""
+
+    def draft_layers(self, weights: Any, dtype: str) -> MtpLayers:
+        """Load what `mtp_weights` gave, as a small model on this backend's kernels."""
 
 
 @runtime_checkable
@@ -123,7 +141,7 @@ class HasCacheSizes(Protocol):
 _REFUSALS: dict[Any, str] = {
     HasLowBitCopy: "has no int8 or int4 kernels; use the native one",
     HasHiddenStates: "has no hidden states to lend to a draft head; use another backend or drafter",
-    HasMtpLayer: "can't run an MTP layer; use the native one",
+    HasMtpLayer: "can't run an MTP layer; use the native or the transformers one",
     HasReadableCache: "can't lend its KV cache to an assistant; use the native or the static one",
     HasLayerStates: "can't show what enters the model's layers; use another backend or drafter",
 }

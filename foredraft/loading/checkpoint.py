@@ -20,7 +20,8 @@ from foredraft.loading.gguf_vocabulary import GgufVocabulary
 from foredraft.loading.gguf_weights import GgufWeights
 from foredraft.loading.hub import CONFIGS, Folder
 from foredraft.loading.model_name import locate
-from foredraft.loading.safetensors import SafetensorsWeights
+from foredraft.loading.safetensors import SafetensorsWeights, stored_tensors
+from foredraft.loading.stored import StoredTensor
 from foredraft.loading.tokenizer_files import TokenizerFiles
 from foredraft.loading.weights import WeightSource
 from foredraft.models.config import check_sizes
@@ -115,6 +116,10 @@ class FolderCheckpoint(Checkpoint):
             raise UnsupportedModelError("it comes with code of its own")
         with naming(self.name, unless=(UnsupportedModelError,)):  # that one is a reason to try another backend
             return SafetensorsWeights(self.config, self._weights_file)
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Where each tensor lies in its files, whatever the model's family."""
+        return stored_tensors(self._weights_file)
 
     def vocabulary_builder(self) -> Callable[[], Vocabulary]:
         with reading(self.name, _NEEDS_TOKENIZER):

@@ -37,7 +37,7 @@ _PRE_TOKENIZERS = {
     for names, pre_tokenizer in {
         "gpt-2 exaone4 granite-docling mellum": _PreTokenizer((patterns.GPT2,)),
         "smollm refact starcoder minerva-7b": _PreTokenizer((patterns.DIGIT, patterns.GPT2)),
-        "dbrx smaug-bpe": _PreTokenizer((patterns.GPT4,)),
+        "dbrx smaug-bpe glm4": _PreTokenizer((patterns.GPT4,)),
         "llama-bpe llama3 llama-v3 falcon3 lfm2": _PreTokenizer((patterns.GPT4,), whole_words=True, bos=True),
         "qwen2 deepseek-r1-qwen": _PreTokenizer((patterns.QWEN2,), nfc=True),
         "qwen35": _PreTokenizer((patterns.QWEN3_5,)),

@@ -8,6 +8,7 @@ from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.loading.gguf_file import GgufFile
 from foredraft.loading.layout import Layout, of_expert
 from foredraft.loading.mtp import MtpWeights
+from foredraft.loading.mtp_names import mtp_in_gguf
 from foredraft.loading.weights import Weight, WeightSource
 from foredraft.models.family import gguf_family_of
 from foredraft.models.metadata import Metadata
@@ -29,7 +30,7 @@ class GgufWeights(WeightSource):
         self.spec = family.from_metadata(metadata)
         self._layout = Layout(self.spec, family.names, shapes, metadata.extras, interleaved=family.interleaved)
         if family.mtp and any(".nextn." in name for name in shapes):
-            self.mtp = partial(MtpWeights.in_gguf, self, family.names, file.tensors)
+            self.mtp = partial(MtpWeights, self, family.names, mtp_in_gguf, file.tensors)
 
     def parts(self, role: Role) -> list[Weight]:
         return self._layout.parts(role, lambda name, expert: of_expert(self.file.tensors[name].read(), expert))

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.loading.layout import Layout, is_of_language_model, language_model_name, of_expert
 from foredraft.loading.mtp import MtpWeights
+from foredraft.loading.mtp_names import appended_mtp_tensors, has_mtp, mtp_in_safetensors
 from foredraft.loading.stored import StoredTensor
 from foredraft.loading.weights import FLOAT_FORMATS, Weight, WeightSource
 from foredraft.models.family import family_of
@@ -35,10 +36,11 @@ class SafetensorsWeights(WeightSource):
         self.spec = family.spec(config)
         if file("adapter_config.json"):
             raise UnsupportedModelError("it comes with an adapter")
-        paths = [single] if (single := file("model.safetensors")) else _shards(file)
-        tensors = [tensor for path in paths for tensor in _tensors_in(path)]
-        if family.mtp and (mtp := {tensor.name: tensor for tensor in tensors if tensor.name.startswith("mtp.")}):
-            self.mtp = partial(MtpWeights.in_safetensors, self, family.names, mtp)
+        stored, layers = stored_tensors(file), len(self.spec.layers)
+        if family.mtp and has_mtp(stored, layers):
+            self.mtp = partial(MtpWeights, self, family.names, mtp_in_safetensors, stored)
+        appended = appended_mtp_tensors(stored, layers) if family.mtp else ()
+        tensors = [tensor for name, tensor in stored.items() if name not in appended]
         if family.is_multimodal(config):
             tensors = [tensor for tensor in tensors if is_of_language_model(tensor.name)]
         self._tensors = {language_model_name(tensor.name): tensor for tensor in tensors}
@@ -80,6 +82,12 @@ class SafetensorsWeights(WeightSource):
     def _read(self, name: str, expert: int | None) -> Weight:
         weight, scales = of_expert(self._tensors[name].read(), expert), self._scales_of(name)
         return _mxfp4(weight, of_expert(scales.read(), expert)) if scales else weight
+
+
+def stored_tensors(file: Callable[[str], Path | None]) -> dict[str, StoredTensor]:
+    """All the tensors of a checkpoint, by name. `file` finds one of its files by name."""
+    paths = [single] if (single := file("model.safetensors")) else _shards(file)
+    return {tensor.name: tensor for path in paths for tensor in _tensors_in(path)}
 
 
 def _mxfp4(blocks: Weight, scales: Weight) -> Weight:

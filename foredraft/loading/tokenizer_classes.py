@@ -28,6 +28,7 @@ MODEL_TYPES: dict[str, str | None] = {
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    "glm4_moe": GENERIC,
     "gpt2": "GPT2Tokenizer",
 }
 # transformers ignores the class that the files of these types declare.

@@ -142,5 +142,6 @@ def _check_settings(decoder: Any, modules: dict[str, nn.Module], spec: ModelSpec
             for module in block.modules():
                 settings = {"norm_topk_prob": router.normalise, "routed_scaling_factor": router.scale}
                 expect(module, f"layer {index}", top_k=experts.active, **settings)
+                expect(module, f"layer {index}", topk_group=vars(module).get("num_group"))  # no group is left out
     for name, module in modules.items():
         expect(module, name, variance_epsilon=spec.final_norm.eps, eps=spec.final_norm.eps)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -65,7 +66,7 @@ class WeightSource(ABC):
     """The tensors of `spec.shapes()`. A source checks on opening that it has just those, in those shapes."""
 
     spec: ModelSpec
-    mtp: Callable[[int], WeightSource] | None = None
+    mtp: Callable[[int], Any] | None = None
     """If its files hold an MTP layer, opens that as `MtpWeights` which score so many tokens."""
 
     @abstractmethod

@@ -142,7 +142,8 @@ class Config(Settings):
         theta = given.number("rope_theta", above=1)
         head_dim, share = head_dim or self.head_dim, given.number("partial_rotary_factor", 1)
         size = head_dim if kind == "proportional" and share <= 1 else int(head_dim * share)
-        self._check_rotated(size, head_dim, partial)
+        rounds_up = partial and kind == "default"  # transformers then rotates an odd size as one more dimension
+        self._check_rotated(size + size % 2 if rounds_up else size, head_dim, partial)
         if kind == "proportional":
             return rope.proportional(theta, size, share, given.number("factor", 1))
         if kind in ("default", "linear"):

@@ -62,7 +62,7 @@ class Family:
     multimodal: Mapping[str, str] = field(default_factory=dict)
     """The model types that hold it beside a vision tower, under `text_config`, each with its class."""
     mtp: bool = False
-    """Whether its files may hold a layer for multi-token prediction, of the kind that `loading/mtp.py` reads."""
+    """Whether its files may hold a layer for multi-token prediction, in a way that `loading/mtp_names.py` lists."""
 
     def spec(self, config: Mapping[str, Any]) -> ModelSpec:
         listed, classes = config.get("architectures"), self.classes

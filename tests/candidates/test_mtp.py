@@ -1,4 +1,5 @@
-"""The MTP layer in Qwen3.5's files. The oracle is a few lines of torch around transformers' own decoder layer."""
+"""The MTP layer in a model's files. For GLM and DeepSeek the oracle is transformers' MTP module. It has none for
+Qwen3.5, whose oracle is a few lines of torch around transformers' own decoder layer."""
 
 import copy
 import math
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 from foredraft import Target, Tree
+from foredraft.api.backends import load_backend
 from foredraft.candidates.registry import make_drafter
 from foredraft.engine.budget import FixedBudget
 from foredraft.engine.errors import InputError, UnsupportedModelError
@@ -19,10 +21,15 @@ from foredraft.engine.loop import Loop
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
 from foredraft.kernels.native.backend import NativeBackend
+from foredraft.kernels.transformers.backend import TransformersBackend
+from foredraft.loading.checkpoint import Checkpoint
 from foredraft.loading.gguf_file import GgufFile
 from foredraft.loading.gguf_weights import GgufWeights
 from foredraft.loading.safetensors import SafetensorsWeights
+from tests.candidates import appended_mtp
+from tests.candidates.appended_mtp import LAYER, TransformersMtp, edit_tensors, write_file, write_folder
 from tests.gguf_files import name_map, write_gguf
+from tests.loading.folders import edit_config
 from tests.support import family_model, saved, tiny_llama
 from tests.zoo import FAMILIES
 
@@ -81,14 +88,35 @@ def in_gguf(model, tensors, folder):
     return GgufWeights(GgufFile(folder / "model.gguf"))
 
 
+def backend_of(path, backend="auto"):
+    return load_backend(Checkpoint.find(path), backend)[0]
+
+
 @pytest.fixture(
-    params=[("qwen3_5_text", in_safetensors), ("qwen3_5_moe_text", in_safetensors), ("qwen3_5_text", in_gguf)]
+    params=[
+        ("qwen3_5_text", "safetensors", "native"),
+        ("qwen3_5_moe_text", "safetensors", "native"),
+        ("qwen3_5_text", "gguf", "native"),
+        ("glm4_moe", "safetensors", "native"),
+        ("glm4_moe", "gguf", "native"),
+        ("glm4_moe/groups", "safetensors", "transformers"),
+        ("deepseek_v3", "safetensors", "transformers"),
+    ],
+    ids="-".join,
 )
 def loaded(request, tmp_path):
-    name, store = request.param
-    model = family_model(name)
-    mtp = Mtp(model)
-    return model, mtp, NativeBackend.from_weights(store(model, mtp.state_dict(), tmp_path))
+    """A model, the oracle of its MTP layer, and the backend that its files get."""
+    name, files, expected = request.param
+    if name in appended_mtp.SETTINGS:
+        model = appended_mtp.from_pretrained(write_folder(name, tmp_path))
+        mtp = TransformersMtp(model)
+        backend = backend_of(write_file(name, tmp_path / "model.gguf") if files == "gguf" else tmp_path)
+    else:
+        model, store = family_model(name), in_gguf if files == "gguf" else in_safetensors
+        mtp = Mtp(model)
+        backend = NativeBackend.from_weights(store(model, mtp.state_dict(), tmp_path))
+    assert backend.name == expected
+    return model, mtp, backend
 
 
 def run(backend, drafter, prompts):
@@ -99,8 +127,10 @@ def run(backend, drafter, prompts):
 
 
 def test_draft_logits_are_the_oracles_in_a_batch_several_tokens_deep_and_after_rejected_nodes(loaded):
-    model, mtp, backend = loaded
-    backend.linear = lambda weight: lambda x: x @ weight.T  # the backend's own rounds to 8 bits
+    check_draft_logits(*loaded)
+
+
+def check_draft_logits(model, mtp, backend):
     drafter, depths = make_drafter("mtp[dtype=auto]", Target(backend)), []
     forward = drafter._forward
 
@@ -132,7 +162,8 @@ def test_tokens_are_those_of_plain_decoding_and_no_cache_is_left_open(loaded, sp
     mtp = drafter.members[-1] if spec == "auto" else drafter
     assert mtp.name == "mtp" and not hasattr(mtp, "backend")  # the layer is loaded after the first token
     assert run(backend, drafter, prompts) == run(backend, make_drafter("none", Target(backend)), prompts)
-    assert mtp.backend.layers.pages_in_use == 0
+    layers = mtp.backend.layers
+    assert (layers.pages_in_use if backend.name == "native" else layers.pool.slots_in_use) == 0
 
 
 @pytest.mark.parametrize(
@@ -146,6 +177,65 @@ def test_a_missing_or_partial_layer_is_refused_by_mtp_and_passed_over_by_auto(tm
     with pytest.raises(error, match=message):
         make_drafter("mtp", target)
     assert "mtp" not in [member.name for member in make_drafter("auto", target).members]
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    ("dropped", "error", "message"),
+    [
+        ("", UnsupportedModelError, "no MTP layer"),
+        ("eh_proj", InputError, "lacks eh_proj.weight"),
+        ("shared_head.norm", InputError, "lacks .*norm.weight"),
+        ("mlp.experts.3.up_proj", InputError, "lacks .*experts.3.up_proj"),
+    ],
+)
+def test_so_is_one_that_is_numbered_after_the_models_own_layers(tmp_path, name, dropped, error, message):
+    def without(tensors):
+        return {key: data for key, data in tensors.items() if not key.startswith(LAYER + dropped)}
+
+    edit_tensors(write_folder(name, tmp_path), without)
+    target = Target(backend_of(tmp_path))
+    with pytest.raises(error, match=message):
+        make_drafter("mtp", target)
+    assert "mtp" not in [member.name for member in make_drafter("auto", target).members]
+
+
+def test_a_layer_of_the_model_that_its_config_leaves_out_is_not_taken_for_an_mtp_layer(tmp_path):
+    edit_config(write_folder("glm4_moe", tmp_path), num_hidden_layers=1)
+    with pytest.raises(InputError, match=r"model\.layers\.1\..*its config has 1 layers"):
+        backend_of(tmp_path)
+
+
+def test_the_transformers_backend_says_which_layers_it_cannot_run(tmp_path):
+    deepseek = appended_mtp.from_pretrained(write_folder("deepseek_v3", tmp_path))
+    for model, message in ((tiny_llama(), "deepseek_v3 and glm4_moe, not of llama"), (deepseek, "model in memory")):
+        with pytest.raises(UnsupportedModelError, match=message):
+            make_drafter("mtp", Target(TransformersBackend(model)))
+
+
+def test_a_layer_in_fp8_is_multiplied_by_the_scale_of_each_block(tmp_path):
+    model = appended_mtp.from_pretrained(write_folder("deepseek_v3", tmp_path))
+    backend, block, in_fp8 = TransformersBackend(model), (5, 7), {}
+
+    def rounded(tensors):
+        for name, data in tensors.items():
+            if name.startswith(LAYER) and "proj" in name:
+                rows, columns = data.shape
+                scales = 0.5 + torch.rand(math.ceil(rows / block[0]), math.ceil(columns / block[1]))
+                in_fp8.update({name: data.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales})
+                tensors[name] = in_fp8[name].float() * torch.kron(scales, torch.ones(block))[:rows, :columns]
+        return tensors
+
+    torch.manual_seed(0)
+    edit_tensors(tmp_path, rounded)
+    oracle = TransformersMtp(model)
+    edit_tensors(tmp_path, lambda tensors: tensors | in_fp8)
+    backend.checkpoint_files = Checkpoint.find(tmp_path)
+    with pytest.raises(UnsupportedModelError, match="in FP8, without a scale for each block"):
+        make_drafter("mtp", Target(backend))
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    backend.checkpoint_files = Checkpoint.find(tmp_path)
+    check_draft_logits(model, oracle, backend)
 
 
 def test_a_layer_whose_file_has_gone_before_it_is_loaded_costs_only_its_guesses(tmp_path, caplog):

@@ -7,6 +7,7 @@ import transformers
 import foredraft
 from foredraft import InputError
 from foredraft.dropin.model_state import state_of
+from tests.candidates.appended_mtp import from_pretrained, write_folder
 from tests.candidates.head.oracles import randomise
 from tests.candidates.published.dflash import SIZES
 from tests.candidates.test_mtp import Mtp, in_safetensors
@@ -78,6 +79,25 @@ def test_use_mtp_reads_the_layer_that_transformers_drops(tmp_path, where):
     else:
         result = foredraft.generate(model, **prompts, **options, budget=4)
     assert torch.equal(result, expected) and drafter_of(model).name == "mtp" and foredraft.counters(model).drafted > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("glm4_moe", "native"), ("glm4_moe", "transformers"), ("deepseek_v3", "auto")]
+)
+def test_use_mtp_drafts_for_a_batch_with_a_layer_that_is_numbered_after_the_models_own(tmp_path, name, backend):
+    model = from_pretrained(write_folder(name, tmp_path))
+    prompts = inputs(model, (6, 4)) | {"max_new_tokens": 8}
+    for mode in (torch.inference_mode, torch.no_grad):  # the second call uses the layer that the first loaded
+        with mode():
+            result = foredraft.generate(model, **prompts, use_mtp=True, budget=4, backend=backend)
+        assert torch.equal(result, plain(model, **prompts))
+        assert drafter_of(model).name == "mtp" and foredraft.counters(model).drafted > 10
+
+
+def test_use_mtp_drafts_for_a_model_in_16_bits(tmp_path):
+    model = from_pretrained(write_folder("deepseek_v3", tmp_path), dtype=torch.bfloat16)
+    foredraft.generate(model, **inputs(model, (6,)), use_mtp=True, budget=4, max_new_tokens=8)
+    assert drafter_of(model).name == "mtp" and foredraft.counters(model).drafted > 5
 
 
 def test_use_mtp_without_a_layer_says_why_and_leaves_the_call_to_transformers(model, tmp_path, caplog):

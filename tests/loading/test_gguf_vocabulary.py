@@ -81,6 +81,7 @@ def test_qwen2_gets_the_ids_of_its_own_tokenizer(tmp_path):
         ("dbrx", ["camelCase", "Ġ", "123", "45", "/Ċ"]),
         ("llama-bpe", ["camelCase", "Ġ", "123", "45", "/Ċ"]),
         ("smaug-bpe", ["camelCase", "Ġ", "123", "45", "/Ċ"]),
+        ("glm4", ["camelCase", "Ġ", "123", "45", "/Ċ"]),
         ("refact", ["camelCase", "Ġ", *"12345", "/", "Ċ"]),
         ("gpt-4o", ["camel", "Case", "Ġ", "123", "45", "/Ċ"]),
         ("lfm2", ["camelCase", "Ġ", "123", "45", "/Ċ"]),

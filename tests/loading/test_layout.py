@@ -62,7 +62,7 @@ def test_the_first_gpt2_checkpoints_have_no_prefix_and_hold_their_masks(tmp_path
     assert_same_model(folder_weights(resaved(model, tmp_path, as_published)), ModelWeights(model))
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe", "lfm2_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe", "lfm2_moe", "glm4_moe", "qwen3_5_moe_text"])
 def test_experts_may_be_saved_as_transformers_holds_them(name, tmp_path):
     (model := family_model(name)).save_pretrained(tmp_path, save_original_format=False)
     assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
@@ -216,6 +216,7 @@ def test_a_gguf_file_of_another_architecture_is_told_what_is_missing(tensor, mes
         ("gemma2", "model.layers.1.self_attn", "attn_logit_softcapping", 9.0, "softcapping"),
         ("mixtral", "model.layers.1.mlp.gate", "top_k", 1, "top_k"),
         ("lfm2_moe", "model.layers.1.feed_forward.gate", "routed_scaling_factor", 2.0, "routed_scaling_factor"),
+        ("glm4_moe/router", "model.layers.1.mlp.gate", "topk_group", 1, "topk_group"),
     ],
 )
 def test_a_module_that_no_longer_follows_the_config_is_refused(name, module, setting, value, message):

@@ -50,6 +50,7 @@ def spec_of(kind="llama", **settings):
         ("gpt_oss", {"rope_theta": 1e5, "rope_scaling": {"rope_type": "yarn", "factor": 8.0, ORIGINAL: 64}}),
         ("qwen3_moe", {"num_experts": 16, "decoder_sparse_step": 2, "sliding_window": None}),
         ("lfm2", {"full_attn_idxs": [1], "block_ff_dim": 900, "tie_embedding": False, "rope_theta": 1e5}),
+        ("glm4_moe", {"partial_rotary_factor": 1.0, "rope_theta": 1e6, "num_nextn_predict_layers": 1}),
         ("qwen3_5_text", {"full_attention_interval": 2, "head_dim": 16}),
     ],
 )
@@ -105,6 +106,8 @@ def test_scaled_rope_stretches_the_context(settings, context):
         ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
         ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("qwen3_5_text", {"linear_num_value_heads": 24}, "24 value heads don't divide"),
+        ("glm4_moe", {"n_group": 8, "topk_group": 4}, "chooses 4 of 8 groups of experts"),
+        ("glm4_moe", {"n_shared_experts": 0}, "n_shared_experts is 0"),
         ("llama", {"is_causal": False}, "is_causal is False"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"sliding_window": 8}, "sliding_window is 8"),

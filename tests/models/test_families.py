@@ -83,6 +83,13 @@ def test_logits_are_those_of_transformers(case, backend):
     assert (tree.logits[[0, 2, 4]] - expected.logits[0, -3:]).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_partial_rope_of_odd_size_is_rounded_up_as_in_transformers(backend, tmp_path):
+    (model := tiny_llama("glm4_moe", **FAMILIES["glm4_moe"] | {"head_dim": 14})).save_pretrained(tmp_path)
+    expected = model(torch.tensor([TOKENS]), output_hidden_states=True)
+    test_logits_are_those_of_transformers((folder_weights(tmp_path), expected), backend)
+
+
 def test_each_family_is_in_the_zoo():
     assert {family.model_type for family in all_families()} == {name.split("/")[0] for name in FAMILIES}
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from foredraft.engine.arrays import Array, to_numpy, to_torch
 from foredraft.engine.backend import Cache, Feed
-from foredraft.engine.capabilities import AFTER_LAST_LAYER, check_layers
+from foredraft.engine.capabilities import AFTER_LAST_LAYER, MtpInputs, check_layers
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.output import Output
 from foredraft.kernels.native import abi, copy_cache
@@ -33,6 +33,7 @@ from foredraft.models.spec import ModelSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from foredraft.loading.checkpoint import Checkpoint
     from foredraft.loading.in_memory import ModelWeights
 
 _LONGEST_CONTEXT = 1 << 30  # that the library can count
@@ -82,7 +83,7 @@ class NativeBackend(SpecBackend):
         self._free = weakref.finalize(self, self._library.fd_free, model)
         self._pool = object()  # stands for the library's pool of caches, which low-bit copies share
         self._fingerprint: object = None
-        self._mtp: Callable[[int], WeightSource] | None = None
+        self._mtp: Callable[[int], MtpInputs] | None = None
         windows = [attention.window for attention in spec.attentions.values()]
         self.saves_checkpoints = len(windows) < len(spec.layers) or any(0 < w < spec.context_limit for w in windows)
 
@@ -147,10 +148,11 @@ class NativeBackend(SpecBackend):
             raise InputError("the native backend takes token ids only, and no source")
         return NativeCache(self._pool, self._library.fd_open(self._model))
 
-    def mtp_weights(self, vocab_size: int) -> WeightSource:
-        if self._mtp is None:
-            raise UnsupportedModelError("the model came with no MTP layer that Foredraft reads; use another drafter")
-        return self._mtp(vocab_size)
+    def mtp_weights(self, vocab_size: int, checkpoint: Checkpoint | None = None) -> MtpInputs:
+        if (open_layer := checkpoint.weights().mtp if checkpoint else self._mtp) is None:
+            holder = checkpoint.name if checkpoint else "the model"
+            raise UnsupportedModelError(f"{holder} holds no MTP layer that Foredraft reads; use another drafter")
+        return open_layer(vocab_size)
 
     def draft_layers(self, weights: WeightSource, dtype: str) -> NativeBackend:
         return NativeBackend.from_weights(weights, dtype=dtype, threads=self.threads)

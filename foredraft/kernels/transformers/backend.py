@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foredraft.engine.backend import Backend, Cache, Feed
-from foredraft.engine.capabilities import check_layers
+from foredraft.engine.capabilities import AFTER_LAST_LAYER, check_layers
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.output import Output
 from foredraft.kernels.transformers.architectures import UNLIMITED, Architecture
 from foredraft.kernels.transformers.compat import computes_in_16_bits
+from foredraft.kernels.transformers.draft_layers import DraftLayers
 from foredraft.kernels.transformers.modules import all_modules, runs_only_library_code, token_table
+from foredraft.kernels.transformers.mtp import MtpModules, check_model_type
 from foredraft.kernels.transformers.pooled import PooledRunner
 from foredraft.kernels.transformers.routes import BATCHED_ROUTES, Prospect, Route, best_prospect
 from foredraft.kernels.transformers.runner import ModelRunner
@@ -29,6 +31,9 @@ from foredraft.kernels.transformers.stepwise import (
     StepwiseRunner,
 )
 from foredraft.kernels.transformers.trial import Verdict, find_route
+
+if TYPE_CHECKING:
+    from foredraft.loading.checkpoint import FolderCheckpoint
 
 __all__ = ["Source", "TransformersBackend"]
 
@@ -43,6 +48,8 @@ _RUNNERS: dict[Route, Any] = {
 
 class TransformersBackend(Backend):
     name = "transformers"
+    checkpoint_files: FolderCheckpoint | None = None
+    """Where the model was loaded from, if Foredraft loaded it. An MTP layer is read from there."""
 
     def __init__(self, model: Any, verdict: Verdict | None = None) -> None:
         """With no `verdict`, it finds the fastest route that is right for the model, which may take a few passes."""
@@ -86,6 +93,23 @@ class TransformersBackend(Backend):
             )
         return len(self._runner.layers), config.get_text_config(decoder=True).hidden_size
 
+    def mtp_weights(self, vocab_size: int, checkpoint: FolderCheckpoint | None = None) -> MtpModules:
+        self._check_mtp()
+        if (checkpoint := checkpoint or self.checkpoint_files) is None:
+            raise UnsupportedModelError("a model in memory holds no MTP layer; load it by name, or give use_mtp=True")
+        return MtpModules(self.model, checkpoint, vocab_size, self.context_limit)
+
+    def draft_layers(self, weights: MtpModules, dtype: str) -> DraftLayers:
+        """There are no low-bit kernels here, so the layer takes the model's dtype."""
+        return DraftLayers(weights.load())
+
+    def _check_mtp(self) -> None:
+        check_model_type(self.model)
+        if not self.batches:
+            raise UnsupportedModelError(f"an MTP layer can't draft for this model: {self.route_reason}")
+        if self.architecture.rope_switch:
+            raise UnsupportedModelError("an MTP layer can't follow LongRoPE on the transformers backend")
+
     @torch.no_grad()
     def open(self, source: Any = None) -> Cache:
         encodes = self.model.config.is_encoder_decoder
@@ -95,7 +119,9 @@ class TransformersBackend(Backend):
     def forward(self, feeds: Sequence[Feed], *, hidden: bool = False, layers: Sequence[int] = ()) -> Output:
         for feed in feeds:
             self._check(feed, feed.cache)
-        check_layers(self, layers)
+        if AFTER_LAST_LAYER in layers:
+            self._check_mtp()
+        check_layers(self, [layer for layer in layers if layer != AFTER_LAST_LAYER])
         with torch.inference_mode() if self._uses_inference_mode() else nullcontext():
             logits, final, states = zip(*self._runner.forward(feeds, hidden, layers), strict=True)
         output = Output(_join(logits), _join(final) if hidden else None, _join(states) if layers else None)
@@ -126,8 +152,7 @@ class TransformersBackend(Backend):
 
     def _select(self, cache: Any, length: int, path: Sequence[int]) -> None:
         self._runner.select(cache, length, path)
-        cache.tokens[length:] = [cache.tokens[length + node] for node in path]
-        cache.length, cache.parents = len(cache.tokens), []
+        cache.cut(length, path)
 
     def fork(self, cache: Cache, length: int) -> Cache:
         return self._runner.fork(cache, min(length, cache.length))

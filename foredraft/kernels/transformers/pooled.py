@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import EncoderDecoderCache
 
 from foredraft.engine.backend import Feed
+from foredraft.engine.capabilities import AFTER_LAST_LAYER
 from foredraft.kernels.transformers.architectures import UNLIMITED, Architecture
 from foredraft.kernels.transformers.batch import BatchRow, PaddedBatch, group_rows
 from foredraft.kernels.transformers.compat import CACHE
@@ -74,7 +75,10 @@ class PooledRunner(ModelRunner):
     def _record_layer_inputs(self, layers: Sequence[int]) -> Iterator[list[list[Tensor]]]:
         """Yields a list for each of `layers`, which collects that layer's inputs."""
         with ExitStack() as stack:
-            yield [stack.enter_context(recorded_input(self.layers[layer])) for layer in layers]
+            yield [stack.enter_context(recorded_input(self._module_at(layer))) for layer in layers]
+
+    def _module_at(self, layer: int) -> nn.Module:
+        return self.model.get_decoder().norm if layer == AFTER_LAST_LAYER else self.layers[layer]
 
     @cached_property
     def layers(self) -> Sequence[nn.Module]:

@@ -40,6 +40,11 @@ class ModelCache(Cache):
         self.parents += feed.parents
         self.length += len(feed.tokens)
 
+    def cut(self, length: int, path: Sequence[int]) -> None:
+        """Keep the first `length` tokens, and commit the nodes on `path`."""
+        self.tokens[length:] = [self.tokens[length + node] for node in path]
+        self.length, self.parents = len(self.tokens), []
+
 
 class ModelRunner(ABC):
     def __init__(self, model: Any, architecture: Architecture) -> None:

@@ -63,6 +63,12 @@ def test_gated_attention_and_a_shared_expert_run_where_no_layer_is_recurrent(mak
     same_logits(make(model), model, 2)
 
 
+def test_a_glm_in_16_bits_is_refused_for_its_routers_in_32(tmp_path):
+    (built := family_model("glm4_moe")).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedModelError, match=r"torch\.bfloat16 and torch\.float32"):
+        StaticBackend(type(built).from_pretrained(tmp_path, dtype=torch.bfloat16))
+
+
 def test_recurrent_layers_are_refused():
     with pytest.raises(UnsupportedModelError, match="short convolutions"):
         StaticBackend(family_model("lfm2"))
