@@ -42,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_sampling_options(parser)
     options.add_model_options(parser)
     options.add_draft_options(parser)
+    options.add_record_options(parser)
     add = add_chat_options(parser)
     add("--reasoning-effort", metavar="LEVEL", help="none, low, medium or high, for a model that reasons")
     add("--chat-template-kwargs", metavar="JSON", type=_json_object, help="more variables for the chat template")
@@ -73,6 +74,7 @@ def _json_object(text: str) -> dict[str, Any]:
 def run(args: Namespace) -> int:
     from foredraft.api.engine import Options
 
+    options.check_record_options(args)
     given = {name: value for name, value in options.sampling_options(args).items() if value is not None}
     given |= {"reasoning_effort": args.reasoning_effort, "chat_template_kwargs": args.chat_template_kwargs}
     given["split_reasoning"] = not args.color  # colours show the drafts of the text as the model wrote it

@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_sampling_options(parser)
     options.add_model_options(parser)
     options.add_draft_options(parser)
+    options.add_record_options(parser)
     options.add_ray_option(parser)
 
 
@@ -73,6 +74,7 @@ def _check(args: Namespace) -> None:
             "--color shows one answer at a time as text; leave out --json, --output, --ray and --batch-size"
         )
     options.check_ray_options(args)
+    options.check_record_options(args)
     if args.output in ("", "-"):
         raise InputError("--output takes a file's name; --json prints the same lines to standard output")
 

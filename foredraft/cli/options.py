@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from foredraft.engine.errors import InputError
 from foredraft.files.formats import FORMATS
+from foredraft.files.paths import expanded
 
 if TYPE_CHECKING:
     from foredraft.api.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_RECORD_MB = 1000
 
 _LOAD = (
     "model",
@@ -40,6 +43,16 @@ def count(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def positive(text: str) -> float:
+    """The argparse type of a number above 0."""
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
 def budget(text: str) -> int | str:
@@ -108,6 +121,29 @@ def add_color_option(parser: ArgumentParser) -> None:
     parser.add_argument("--color", action="store_true", help="colour each token by the drafter that guessed it")
 
 
+def add_record_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("recording").add_argument
+    add("--record", metavar="DIR", type=expanded, help="keep prompts and answers on disk, for `train --recorded`")
+    text = f"the most that they take; the oldest are deleted (default: {_RECORD_MB})"
+    add("--record-mb", metavar="N", type=positive, help=text)
+
+
+def check_record_options(args: Namespace) -> None:
+    if args.record_mb and not args.record:
+        raise InputError("--record-mb bounds a recording; add --record DIR")
+    if args.record and getattr(args, "ray", None):
+        raise InputError("--record keeps answers on this machine, and Ray's workers may run on others; leave out one")
+
+
+def recording(engine: Engine, args: Namespace) -> Engine:
+    """`engine`, which records its answers from now on if the flags say so."""
+    if getattr(args, "record", None):
+        from foredraft.lab.train.recording import record
+
+        record(engine, args.record, int((args.record_mb or _RECORD_MB) * 1e6))
+    return engine
+
+
 def add_ray_option(parser: ArgumentParser) -> None:
     """`args.ray` is None, "local" or an address."""
     add = parser.add_argument_group("scale-out").add_argument
@@ -143,7 +179,7 @@ def load_engine(args: Namespace, **more: Any) -> Engine:
     try:
         from foredraft.api.engine import load
 
-        return load(**load_options(args), **more, progress=sys.stderr.isatty())
+        return recording(load(**load_options(args), **more, progress=sys.stderr.isatty()), args)
     finally:
         gc.set_threshold(*usual)
 

@@ -61,6 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=count(0),
         help=f"for requests to finish after SIGTERM (default: {Settings.drain_timeout})",
     )
+    options.add_record_options(parser)
     options.add_ray_option(parser)
     parser.add_argument("--ray-app", metavar="NAME", help="deploy under this name and at /NAME/v1, beside other models")
 
@@ -69,6 +70,9 @@ def run(args: Namespace) -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         raise InputError(f"the server needs more packages; run: pip install {' '.join(missing)}")
     options.check_ray_options(args)
+    options.check_record_options(args)
+    if args.record and not args.learn_across_requests:
+        raise InputError("a server's requests are private, so --record would keep none; add --learn-across-requests")
     if args.ray_app is not None and not args.ray:
         raise InputError("--ray-app names an application on a Ray cluster; add --ray")
     given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
@@ -79,6 +83,8 @@ def run(args: Namespace) -> None:
     def announce(url: str) -> None:
         if settings.api_key is None and not re.match(r"http://(127\.|localhost:|\[::1\])", url):
             note("foredraft: there is no API key, so anyone who can reach this address can use the model")
+        if args.record:
+            note(f"foredraft: prompts and answers are kept in {args.record}, but for requests with a cache_salt")
         note(f"Serving {settings.name or args.model} at {url}")
 
     if args.ray:
@@ -90,4 +96,5 @@ def run(args: Namespace) -> None:
         from foredraft.api.engine import load
         from foredraft.server.process import serve
 
-        serve(lambda: load(**loading, progress=sys.stderr.isatty()), settings, args.host, args.port, announce)
+        loading["progress"] = sys.stderr.isatty()
+        serve(lambda: options.recording(load(**loading), args), settings, args.host, args.port, announce)

@@ -1,16 +1,15 @@
-"""Train a draft head for a model, from the model's own text.
+"""Train a draft head for a model, from the model's own text or from a recording of its use.
 
 Run it again to go on after a kill, or with more minutes to improve the head.
 """
 
 from __future__ import annotations
 
-import math
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from foredraft.cli.options import add_format_option, add_model_options, load_options
+from foredraft.cli.options import add_format_option, add_model_options, load_options, positive
 from foredraft.cli.terminal import note, printable
 from foredraft.files.paths import expanded
 from foredraft.files.prompts import read_unanswered
@@ -19,10 +18,12 @@ from foredraft.files.prompts import read_unanswered
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, required=True, help="the head's folder")
-    add("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
+    text = parser.add_mutually_exclusive_group().add_argument
+    text("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
+    text("--recorded", metavar="DIR", type=expanded, help="learn from the answers that --record kept, and write none")
     add_format_option(parser)
-    add("--minutes", metavar="N", type=_positive, default=30, help="in all, earlier runs included (default: 30)")
-    add("--max-text-mb", metavar="N", type=_positive, default=2000, help="disk for the model's text (default: 2000)")
+    add("--minutes", metavar="N", type=positive, default=30, help="in all, earlier runs included (default: 30)")
+    add("--max-text-mb", metavar="N", type=positive, default=2000, help="disk for the model's text (default: 2000)")
     add_model_options(parser, device="auto")
 
 
@@ -38,7 +39,9 @@ def run(args: Namespace) -> None:
 
     prompts = read_unanswered(args.input, args.format) if args.input else []
     out, limits = expanded(args.out), {"minutes": args.minutes, "max_text_mb": args.max_text_mb}
-    acceptance = train(load_options(args), out, prompts, **limits, progress=sys.stderr.isatty(), report=report)
+    acceptance = train(
+        load_options(args), out, prompts, **limits, recorded=args.recorded, progress=sys.stderr.isatty(), report=report
+    )
     if acceptance is None:
         return
     try:
@@ -52,12 +55,3 @@ def run(args: Namespace) -> None:
 def _described(acceptance: list[float]) -> str:
     first, *deeper = (f"{share:.1%}" for share in acceptance)
     return f"held-out acceptance {first}, then {' and '.join(deeper)} deeper"
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"must be a number above 0, not {text!r}")

@@ -21,11 +21,13 @@ from foredraft.api.engine import Options
 from foredraft.candidates.head.file import HeadConfig, load_weights
 from foredraft.candidates.head.finding import register_head
 from foredraft.candidates.head.network import Head
+from foredraft.engine.drafter import NoDrafter
 from foredraft.engine.request import Request
 from foredraft.generators import BeamSearchSequenceGenerator
 from foredraft.lab.train.batches import TrainingBatch
-from foredraft.lab.train.corpus import Recorder, Shard
+from foredraft.lab.train.corpus import Shard
 from foredraft.lab.train.distil import Distiller
+from foredraft.lab.train.recorder import Recorder
 from tests import zoo
 from tests.cli.running import COMMAND, invoke
 from tests.gguf_files import write_gguf
@@ -118,9 +120,10 @@ def test_it_keeps_the_drafters_contract(trained, tiny_folder):
 def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder, backend, error, monkeypatch):
     """The native backend rounds the head to int8, and the static one replays it as a graph."""
     monkeypatch.setenv("FOREDRAFT_STATIC", "graph")
-    recording = foredraft.load(tiny_folder, draft=Recorder(), budget=0, backend=backend)
+    answers = []
+    recording = foredraft.load(tiny_folder, draft=Recorder(NoDrafter(), answers.append), budget=0, backend=backend)
     recording.generate("abc abc abc ab", max_new_tokens=40, end_tokens=[])
-    (answer,) = recording.drafter.take().answers()
+    (answer,) = answers
     config = HeadConfig.load(trained)
     batch, head = TrainingBatch.of([answer]), Head.from_arrays(load_weights(trained, config), config.sizes)
     with torch.no_grad():

@@ -71,6 +71,13 @@ class Identity:
         low_bit = str(getattr(backend, "dtype", "")).startswith("int")
         return cls(target.name, backend.vocab_size, low_bit, [float(f"{x:.4g}") for x in _probe(backend).tolist()])
 
+    @classmethod
+    def from_json(cls, fields: Any) -> Identity:
+        """Raises TypeError if they are not an identity's."""
+        identity = cls(**fields)
+        array("d", identity.probe)
+        return identity
+
     def matches(self, other: Identity) -> bool:
         if (self.vocab_size, len(self.probe)) != (other.vocab_size, len(other.probe)):
             return False
@@ -115,9 +122,9 @@ class HeadConfig:
         if fields.get("version") != VERSION:
             raise InputError(f"{folder} has format version {fields.get('version')!r}; upgrade Foredraft to read it")
         try:
-            config = cls(Identity(**fields["target"]), Sizes(**fields["sizes"]))
+            config = cls(Identity.from_json(fields["target"]), Sizes(**fields["sizes"]))
             sound = all(type(size) is int and 0 < size < 1 << 24 for size in vars(config.sizes).values())
-            if sound and len(array("d", config.target.probe)) == config.sizes.hidden:
+            if sound and len(config.target.probe) == config.sizes.hidden:
                 return config
         except (KeyError, TypeError, ValueError):
             pass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from foredraft.candidates.head.matches import LONGEST, Matches
-from foredraft.lab.train.corpus import RecordedAnswer, Shard
+from foredraft.engine.errors import InputError
+from foredraft.lab.train.corpus import RecordedAnswer, read_answers
 
 BATCH_ROWS = 384
 _SHUFFLED_BYTES = 256 << 20
@@ -40,26 +41,27 @@ class TrainingBatch:
 
 
 def _rows(answer: RecordedAnswer) -> dict[str, Tensor]:
-    text, size = answer.tokens.tolist(), len(answer.tokens)
-    start = size - len(answer.hidden)
+    tokens, hidden, choices, scores = map(torch.from_numpy, answer)
+    text, size = tokens.tolist(), len(tokens)
+    start = size - len(hidden)
     matches, found = Matches(start), []
     for end in range(start + 1, size):
         matches.index(text, end)
         found.append(matches.after(tuple(text[max(end - LONGEST, 0) : end])))
     copies, kinds = torch.tensor(found).unbind(1)
     return {
-        "hidden": answer.hidden[:-1].float(),
-        "tokens": answer.tokens[start:-1],
+        "hidden": hidden[:-1].float(),
+        "tokens": tokens[start:-1].long(),
         "copies": copies,
         "kinds": kinds,
         "goes_on": torch.arange(start, size - 1) < size - 2,
-        "next_hidden": answer.hidden[1:].float(),
-        "choices": answer.choices[1:].long(),
-        "scores": answer.scores[1:].float(),
+        "next_hidden": hidden[1:].float(),
+        "choices": choices[1:].long(),
+        "scores": scores[1:].float(),
     }
 
 
-def batches(answers: Sequence[RecordedAnswer]) -> Iterator[TrainingBatch]:
+def batches(answers: Iterable[RecordedAnswer]) -> Iterator[TrainingBatch]:
     """Whole answers, in order, about BATCH_ROWS rows at a time."""
     group: list[RecordedAnswer] = []
     for answer in answers:
@@ -73,10 +75,12 @@ def batches(answers: Sequence[RecordedAnswer]) -> Iterator[TrainingBatch]:
 
 def shuffled(shards: Sequence[Path], rng: random.Random) -> Iterator[TrainingBatch]:
     """Pass after pass over the shards, of which a bounded number are in memory at once."""
-    held = max(_SHUFFLED_BYTES // max(path.stat().st_size for path in shards), 1)
-    while True:
-        order = rng.sample(shards, len(shards))
-        for first in range(0, len(order), held):
-            answers = [answer for path in order[first : first + held] for answer in Shard.load(path).answers()]
-            rng.shuffle(answers)
-            yield from batches(answers)
+    while shards := [path for path in shards if path.exists()]:
+        held, size = [], 0
+        for answer in read_answers(rng.sample(shards, len(shards))):
+            held.append(answer)
+            if (size := size + answer.nbytes) >= _SHUFFLED_BYTES:
+                yield from batches(rng.sample(held, len(held)))
+                held, size = [], 0
+        yield from batches(rng.sample(held, len(held)))
+    raise InputError("the text was deleted while the head learnt from it; run the command again")

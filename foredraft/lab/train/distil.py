@@ -15,7 +15,7 @@ from foredraft.candidates.head.layers import token_vectors
 from foredraft.candidates.head.network import COPY, OTHER, Head
 from foredraft.engine.backend import Backend
 from foredraft.lab.train.batches import TrainingBatch
-from foredraft.lab.train.corpus import Shard
+from foredraft.lab.train.corpus import RecordedAnswer
 
 DEPTH = 3
 """Steps of its own that a head is trained and judged on (HASS, arXiv 2408.15766)."""
@@ -26,12 +26,13 @@ _COVERAGE = 0.93  # of the text's tokens, by the head's vocabulary
 _MOST_TOKENS = 16384
 
 
-def new_head(shards: Iterable[Shard], backend: Backend) -> Head:
+def new_head(answers: Iterable[RecordedAnswer], backend: Backend) -> Head:
     """An untrained head, with its vocabulary and its units taken from the text."""
     counts, rows, sums = torch.zeros(backend.vocab_size, dtype=torch.float64), 0, torch.zeros(())
-    for shard in shards:
-        counts.index_add_(0, shard.choices.flatten(), _target_probs(shard.scores.double()).flatten())
-        hidden = shard.hidden.double()
+    for answer in answers:
+        _, hidden, choices, scores = map(torch.from_numpy, answer)
+        counts.index_add_(0, choices.flatten(), _target_probs(scores.double()).flatten())
+        hidden = hidden.double()
         rows, sums = rows + len(hidden), sums + torch.stack([hidden.sum(0), hidden.square().sum(0)])
     shares, tokens = (counts / rows).sort(descending=True, stable=True)
     size = min(int((shares.cumsum(0) < _COVERAGE).sum()) + 1, _MOST_TOKENS)

@@ -81,7 +81,7 @@ class TrainingFolder:
         if first.get("version") != VERSION:
             raise InputError(f"{self.path} has format version {first.get('version')!r}; upgrade Foredraft to read it")
         try:
-            require_target(noted := Identity(**first["target"]), target, self.out)
+            require_target(noted := Identity.from_json(first["target"]), target, self.out)
         except (KeyError, TypeError):
             raise InputError(f"{self._log.path} is damaged; restore it, or choose another folder") from None
         return noted
@@ -92,6 +92,10 @@ class TrainingFolder:
 
     def total(self, field: str) -> Any:
         return sum(row.get(field, 0) for row in self._log.rows())
+
+    def last(self, field: str) -> dict[str, Any] | None:
+        """The latest row of the log that has `field`."""
+        return next((row for row in reversed(list(self._log.rows())) if field in row), None)
 
     def shards(self) -> list[Path]:
         """The text to learn from, which leaves out `held_out`."""

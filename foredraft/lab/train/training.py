@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from itertools import chain, cycle
 from time import monotonic
 
 import torch
@@ -14,11 +15,11 @@ from foredraft.candidates.head.file import Identity
 from foredraft.engine.backend import Backend
 from foredraft.engine.errors import ModelError
 from foredraft.lab.train.batches import batches, shuffled
-from foredraft.lab.train.corpus import Shard
+from foredraft.lab.train.corpus import read_answers
 from foredraft.lab.train.distil import Distiller, new_head
 from foredraft.lab.train.folder import TrainingFolder, TrainingState
+from foredraft.lab.train.plan import Plan
 
-_MOST_PASSES = 8  # beyond these a head only learns its text by heart
 _CHECKS, _MOST_SECONDS_UNSAVED = 8, 120
 _WARM_UP_STEPS = 16
 
@@ -27,21 +28,20 @@ def train_head(
     backend: Backend,
     target: Identity,
     folder: TrainingFolder,
+    state: TrainingState | None,
+    plan: Plan,
     accelerator: Accelerator,
     device: torch.device,
     *,
-    seconds: float,
     bar: tqdm,
     report: Callable[[float, list[float]], None],
 ) -> list[float]:
-    """Train until it has taken `seconds` over all runs, and return the held-out acceptance by depth.
+    """Train from `state`, or from nothing, until the plan ends, and return the held-out acceptance by depth.
 
     At each checkpoint, `report` is given the seconds so far and that acceptance.
     """
-    shards = folder.shards()
-    state = folder.load(target) or TrainingState(new_head(map(Shard.load, shards), backend), {})
-    most_rows = _MOST_PASSES * sum(len(Shard.load(path).hidden) for path in shards) / accelerator.num_processes
-    held_out = list(batches(Shard.load(folder.held_out).answers()))
+    state = state or TrainingState(new_head(read_answers(chain(*plan.texts)), backend), {})
+    held_out = list(batches(read_answers(plan.held_out)))
     rng = random.Random(state.steps * accelerator.num_processes + accelerator.process_index)
     distiller = Distiller(state.head, backend, device, rng.getrandbits(32))
     optimiser = _optimiser(state)
@@ -50,7 +50,7 @@ def train_head(
 
     def progress() -> float:
         """From 0 to 1, and the same in every process, so that all stop at one step."""
-        ours = max(state.seconds / seconds, state.rows / most_rows)
+        ours = plan.progress(state)
         if accelerator.num_processes == 1:
             return ours
         return float(accelerator.reduce(torch.tensor(ours, device=device), "mean"))
@@ -64,14 +64,14 @@ def train_head(
         return acceptance
 
     bar.set_description("training")
-    done, text, written = progress(), shuffled(shards, rng), bar.n
+    done, texts, written = progress(), cycle([shuffled(shards, rng) for shards in plan.texts]), bar.n
     if done >= 1:
         folder.save(state, target)  # the head's files may be lost, and `auto` takes the head saved last
         return distiller.acceptance(held_out)
     acceptance = check()
     checked, saved, clock = done, state.seconds, monotonic()
     while done < 1:
-        batch = next(text)
+        batch = next(next(texts))
         for group, rate in zip(optimiser.param_groups, rates, strict=True):
             group["lr"] = rate * min((state.steps + 1) / _WARM_UP_STEPS, 1, (1 - done) / 0.7)
         loss = model(batch.to(device))

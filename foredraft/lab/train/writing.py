@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import accumulate
 from time import monotonic
 
 from tqdm.auto import tqdm
@@ -11,9 +12,11 @@ from tqdm.auto import tqdm
 from foredraft.api.engine import Engine
 from foredraft.api.prompts import Prompt
 from foredraft.engine.errors import InputError
+from foredraft.files.writing import atomic_write
 from foredraft.lab.own_text import own_text
-from foredraft.lab.train.corpus import Recorder
+from foredraft.lab.train.corpus import RecordedAnswer, Shard
 from foredraft.lab.train.folder import TrainingFolder
+from foredraft.lab.train.recorder import Recorder
 
 _SHARD_BYTES, _SHARD_SECONDS = 10 << 20, 60
 _HELD_OUT = 0.3  # of a shard
@@ -26,7 +29,7 @@ def write_text(
     prompts: Sequence[Prompt],
     *,
     seconds: float,
-    most_bytes: int,
+    most_bytes: float,
     writer: int = 0,
     writers: int = 1,
     bar: tqdm,
@@ -35,8 +38,8 @@ def write_text(
 
     However little time there is, some text is held out and some is not.
     """
-    recorder, spent = engine.drafter, folder.total("seconds_writing")
-    assert isinstance(recorder, Recorder)
+    unsaved, spent = list[RecordedAnswer](), folder.total("seconds_writing")
+    engine.shared.loop.drafter = Recorder(engine.drafter, unsaved.append)
     shard_bytes, shard_seconds = min(_SHARD_BYTES, most_bytes / 8 / writers), min(_SHARD_SECONDS, seconds / 4)
     free_bytes = (most_bytes - folder.text_bytes()) / writers  # an equal share for each process
 
@@ -58,15 +61,25 @@ def write_text(
             bar.update(min(spent + elapsed, seconds) - bar.n)
             holding_out = folder.main and not folder.held_out.exists()
             share = _HELD_OUT if holding_out else 1.0
-            if not recorder.bytes:
+            late = elapsed >= min(shard_seconds, seconds - spent)
+            if not unsaved:
                 if answers > _MOST_EMPTY_ANSWERS:
                     raise InputError("the model ends its answers at once, so there is no text; give other prompts")
-            elif recorder.bytes >= share * shard_bytes or elapsed >= min(shard_seconds, seconds - spent):
-                shard = recorder.take(share * shard_bytes)
+            elif late or sum(answer.nbytes for answer in unsaved) >= share * shard_bytes:
+                shard = _take(unsaved, share * shard_bytes)
                 path = folder.held_out if holding_out else folder.path / f"text-{number:06}-{writer}.safetensors"
-                shard.save(path)
+                with atomic_write(path) as temporary:
+                    temporary.write_bytes(shard.to_bytes())
                 free_bytes -= path.stat().st_size
                 folder.note(seconds_writing=round(elapsed, 3), answers=answers, tokens=len(shard.hidden))
                 spent, number, began, answers = spent + round(elapsed, 3), number + 1, monotonic(), 0
                 if done():
                     return
+
+
+def _take(answers: list[RecordedAnswer], most_bytes: float) -> Shard:
+    """Remove the earliest answers: one at least, and then as many as fit."""
+    count = max(sum(total <= most_bytes for total in accumulate(answer.nbytes for answer in answers)), 1)
+    shard = Shard.of(answers[:count])
+    del answers[:count]
+    return shard

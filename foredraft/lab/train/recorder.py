@@ -1,0 +1,55 @@
+"""Notes what the target thought of each token that it committed. Verification has computed that already."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from foredraft.engine.arrays import to_numpy
+from foredraft.engine.drafter import CandidateGenerator, DrafterWrapper
+from foredraft.engine.request import Request
+from foredraft.engine.step import Verified
+from foredraft.lab.train.corpus import CHOICES, RecordedAnswer
+
+_LARGEST_HALF = 6e4
+
+_Row = tuple[np.ndarray, np.ndarray, np.ndarray]  # a token's hidden state, choices and scores
+
+
+class Recorder(DrafterWrapper):
+    """Drafts as `drafter` does, and gives each finished answer to `keep`. Private and salted requests leave nothing."""
+
+    def __init__(self, drafter: CandidateGenerator, keep: Callable[[RecordedAnswer], None]) -> None:
+        super().__init__(drafter)
+        self.wants_hidden, self._keep = True, keep
+        self._rows: dict[Request, list[_Row]] = {}
+
+    def observe(self, verified: Sequence[Verified]) -> None:
+        for entry in verified:
+            request = entry.request
+            if not (request.private or request.cache_salt):
+                rows = self._rows.setdefault(request, [])
+                del rows[entry.length - request.prompt_size :]  # of tokens that were taken back
+                rows += [_row(entry, row) for row in (0, *(1 + node for node in entry.path))][: len(entry.tokens)]
+        super().observe(verified)
+
+    def release(self, request: Request) -> None:
+        if request.finish_reason:  # or else it was preempted or rewound, and goes on
+            size = len(request.new_tokens)
+            rows = self._rows.pop(request, [])[:size]
+            if request.finish_reason != "error" and 1 < len(rows) == size:
+                self._keep(RecordedAnswer(np.array(request.tokens, np.int32), *map(np.stack, zip(*rows, strict=True))))
+        super().release(request)
+
+
+def _row(entry: Verified, row: int) -> _Row:
+    (best,) = entry.output.top(slice(entry.row + row, entry.row + row + 1), CHOICES)
+    best = best or [(0, 0.0)]  # no logit is finite, and the request fails
+    tokens, scores = zip(*best, *[(best[0][0], -math.inf)] * (CHOICES - len(best)), strict=True)
+    return _half(to_numpy(entry.hidden_array[row])), np.array(tokens, np.int32), _half(np.array(scores) - scores[0])
+
+
+def _half(values: np.ndarray) -> np.ndarray:
+    return values.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16)
