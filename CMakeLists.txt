@@ -14,7 +14,7 @@ endif()
 
 set(src foredraft/kernels/native/src)
 add_library(foredraft MODULE ${src}/isa/portable.cpp)
-foreach(name api cache cell isas linear low_bit memory model pack plan threads)
+foreach(name api cache cell pointer isas linear low_bit memory model pack plan threads)
   target_sources(foredraft PRIVATE ${src}/${name}.cpp)
 endforeach()
 # ctypes loads the library by its path, so it has one name on every system.

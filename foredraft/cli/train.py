@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     text("--recorded", metavar="DIR", type=expanded, help="learn from the answers that --record kept, and write none")
     add_format_option(parser)
     add("--minutes", metavar="N", type=positive, default=30, help="in all, earlier runs included (default: 30)")
-    add("--max-text-mb", metavar="N", type=positive, default=2000, help="disk for the model's text (default: 2000)")
+    add("--max-text-mb", metavar="N", type=positive, default=4000, help="disk for the model's text (default: 4000)")
     add_model_options(parser, device="auto")
 
 

@@ -16,6 +16,7 @@ from foredraft.engine.budget import Allowance, Budget, FixedBudget
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.drafter import CachedTokens, CandidateGenerator, NoDrafter, checked_proposal, fault
 from foredraft.engine.errors import DrafterError, ModelError
+from foredraft.engine.layer_states import by_layer
 from foredraft.engine.output import Output
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
@@ -202,14 +203,17 @@ class Loop:
         started = perf_counter()
         output = self._forward_or_free_memory(feeds)
         step.verify_time, step.states = perf_counter() - started, output.states_array
-        end = 0
+        inputs, end, fed = by_layer(step.states, self.drafter.wants_layers), 0, 0
         for chunk, feed in zip(chunks, feeds, strict=True):
             request, start, end = chunk.request, end, end + feed.outputs
+            fed += len(feed.tokens) + len(feed.nodes)
             if request.scoring:
                 request.score_prompt(chunk.start, output.logits_array[start:end])
             if chunk.caught_up and not request.finish_reason:
-                root = end - 1 - len(chunk.tree)
-                step.verified.append(Verified(request, chunk.proposed, chunk.tree, output, root, len(request.tokens)))
+                rows = 1 + len(chunk.tree)
+                entry = Verified(request, chunk.proposed, chunk.tree, output, end - rows, len(request.tokens))
+                entry.layer_inputs = {layer: states[fed - rows : fed] for layer, states in inputs.items()}
+                step.verified.append(entry)
 
     def _forward_or_free_memory(self, feeds: list[Feed]) -> Output:
         for retry in (False, True):

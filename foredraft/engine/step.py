@@ -32,6 +32,8 @@ class Verified:
     """The accepted nodes."""
     rule: str = ""
     """The name of the verifier that judged the tree. Empty for the usual rule."""
+    layer_inputs: dict[int, Array] = field(default_factory=dict)
+    """For each layer that the drafter wants, [1 + nodes, hidden]: what entered it at the root and at each node."""
 
     @property
     def logits(self) -> Tensor:

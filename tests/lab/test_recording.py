@@ -90,12 +90,12 @@ def test_private_and_salted_requests_leave_nothing(model, tmp_path):
 
 
 def test_the_oldest_answers_make_way(model, tmp_path):
-    engine, texts = recording(model, tmp_path, 30_000), []
+    engine, texts = recording(model, tmp_path, 48_000), []
     (tmp_path / ".1234abcd.answer-0.safetensors").write_bytes(bytes(20_000))  # from a process that was killed
     (tmp_path / "notes.txt").write_text("mine")
     for number in range(12):
         texts.append(engine.generate(f"Number {number}", **LONG).tokens)
-        assert sum(path.stat().st_size for path in tmp_path.glob("*.safetensors")) <= 30_000
+        assert sum(path.stat().st_size for path in tmp_path.glob("*.safetensors")) <= 48_000
     assert [answer.tokens[-40:].tolist() for answer in answers(tmp_path)] == texts[-4:]
     assert (tmp_path / "notes.txt").read_text() == "mine"
 

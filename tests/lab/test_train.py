@@ -12,6 +12,7 @@ import time
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
@@ -20,12 +21,13 @@ import foredraft
 from foredraft.api.engine import Options
 from foredraft.candidates.head.file import HeadConfig, load_weights
 from foredraft.candidates.head.finding import register_head
+from foredraft.candidates.head.matches import WINDOW
 from foredraft.candidates.head.network import Head
 from foredraft.engine.drafter import NoDrafter
 from foredraft.engine.request import Request
 from foredraft.generators import BeamSearchSequenceGenerator
-from foredraft.lab.train.batches import TrainingBatch
-from foredraft.lab.train.corpus import Shard
+from foredraft.lab.train.batches import BATCH_ROWS, batches
+from foredraft.lab.train.corpus import RecordedAnswer, Shard
 from foredraft.lab.train.distil import Distiller
 from foredraft.lab.train.recorder import Recorder
 from tests import zoo
@@ -121,14 +123,16 @@ def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder,
     """The native backend rounds the head to int8, and the static one replays it as a graph."""
     monkeypatch.setenv("FOREDRAFT_STATIC", "graph")
     answers = []
-    recording = foredraft.load(tiny_folder, draft=Recorder(NoDrafter(), answers.append), budget=0, backend=backend)
+    recorder = Recorder(NoDrafter(), answers.append, middle=1)
+    recording = foredraft.load(tiny_folder, draft=recorder, budget=0, backend=backend)
     recording.generate("abc abc abc ab", max_new_tokens=40, end_tokens=[])
     (answer,) = answers
     config = HeadConfig.load(trained)
-    batch, head = TrainingBatch.of([answer]), Head.from_arrays(load_weights(trained, config), config.sizes)
+    batch, head = next(batches([answer])), Head.from_arrays(load_weights(trained, config), config.sizes)
     with torch.no_grad():
         depths = list(Distiller(head, recording.backend, "cpu")._unroll(batch, lambda guesses: guesses.rows >= 0))
     assert {True, False} == {int(copy) in head.vocabulary for copy in batch.copies} and batch.kinds.any()
+    assert head.middle_gain.all()
 
     engine = foredraft.load(tiny_folder, draft=f"head:{trained}", backend=backend, budget=1)
     loop, request = engine.loop(), engine.request("abc abc abc ab", Options(max_new_tokens=40, end_tokens=[]))
@@ -138,7 +142,7 @@ def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder,
         for depth, guesses in enumerate(depths if row < 35 else ()):
             if depth and batch.copies[row + depth] in text[size : size + depth + 1] and batch.kinds[row + depth]:
                 break  # the match may lie in the path itself, which a tree doesn't index
-            tokens = [*head.vocabulary.tolist(), int(batch.copies[row + depth])]
+            tokens = [*head.vocabulary.tolist(), *guesses.named[row].tolist()]
             wanted = {t: p for t, p in zip(tokens, guesses.scores[row].softmax(0).tolist(), strict=False) if p}
             chances = drafter.guess(request, tuple(text[size : size + depth]))
             drafter.finish()
@@ -147,6 +151,19 @@ def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder,
             compared += 1
     assert compared > 30
     assert drafter.guess(Request([1, 2], 5), ()) == {}
+
+
+def test_a_long_answer_is_learnt_in_passages_that_miss_no_row():
+    rng, prompt_size, size = np.random.default_rng(0), WINDOW - 100, 2 * BATCH_ROWS + 50
+    tokens, hidden = rng.integers(9, size=prompt_size + size), rng.normal(size=(size, 4)).astype(np.float16)
+    parts = list(batches([RecordedAnswer(tokens, hidden, tokens[-size:, None], hidden[:, :1], hidden[:, :0])]))
+    assert [len(part.tokens) for part in parts] == [BATCH_ROWS, BATCH_ROWS, 49]
+    assert torch.cat([part.tokens for part in parts]).tolist() == tokens[prompt_size:-1].tolist()
+    assert torch.cat([part.next_hidden for part in parts]).tolist() == hidden[1:].tolist()
+    for part, length in zip(parts, (prompt_size + 1, WINDOW, WINDOW), strict=True):
+        seen = part.places.slots[0][part.places.slots[0] < len(part.places.tokens)]
+        assert len(seen) == length and part.places.tokens[seen[-1]] == part.tokens[0]
+        assert part.middle.isnan().all() and part.goes_on[:-1].all() and not part.goes_on[-1]
 
 
 def test_only_a_drafter_that_asks_is_handed_hidden_states(trained, tiny_folder):
@@ -211,7 +228,7 @@ def edit_config(head, change):
         (shutil.rmtree, "there is no draft head in"),
         (lambda head: (head / "config.json").write_text('{"format": "fored'), "truncated or not a JSON object"),
         (lambda head: (head / "config.json").write_text('{"model_type": "gpt2"}'), "holds no draft head"),
-        (lambda head: edit_config(head, lambda c: c.update(version=2)), "format version 2; upgrade"),
+        (lambda head: edit_config(head, lambda c: c.update(version=3)), "format version 3; upgrade"),
         (lambda head: edit_config(head, lambda c: c["sizes"].update(width=-1)), "is damaged"),
         (lambda head: edit_config(head, lambda c: c["target"].pop("probe")), "is damaged"),
         (lambda head: edit_config(head, lambda c: c["sizes"].update(width=7)), "not this head's weights"),

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import foredraft
+from foredraft.candidates.head.file import VERSION as HEAD_VERSION
 from tests.release.released import BENCH, GENERATE, PROMPT, REPLAY, SCORE, STORED, TRAIN, json_lines, run, stored
 
 GREEDY = stored("tokens.json")["llama"]["greedy"]
@@ -79,7 +80,7 @@ def test_a_training_folder_restores_its_head():
     run(TRAIN, "--minutes", 0.05, "--max-text-mb", 0.03)
     old, new = load_file(STORED / "head/head.safetensors"), load_file("head/head.safetensors")
     assert all(new[name].equal(old[name]) for name in old)
-    assert includes(read("head/config.json"), stored("head/config.json"))
+    assert includes(read("head/config.json"), stored("head/config.json") | {"version": HEAD_VERSION})
 
 
 def test_training_goes_on_from_its_folder():

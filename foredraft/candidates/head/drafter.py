@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from foredraft.candidates.chances import given_noise
 from foredraft.candidates.grower import NodeDrafter
-from foredraft.candidates.head.file import TEMPERATURE, HeadConfig, Identity, load_weights, require_target
-from foredraft.candidates.head.matches import LONGEST, Matches
+from foredraft.candidates.head.file import TEMPERATURE, HeadConfig, Identity, load_weights, middle_layer, require_target
+from foredraft.candidates.head.matches import LONGEST, WINDOW, Matches
 from foredraft.candidates.head.step import cell_step
 from foredraft.engine.arrays import Array
 from foredraft.engine.guesser import Chances, Cost
@@ -17,8 +18,17 @@ from foredraft.engine.guesser import Path as TreePath
 from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
 from foredraft.engine.target import Target
+from foredraft.models.head_cell import CellInput
 
 _WIDTH = 5  # tokens named at a node
+
+
+class _Root(NamedTuple):
+    """The target's states at the token that gave a request its last one."""
+
+    length: int
+    hidden: Array
+    middle: Array | None
 
 
 class HeadDrafter(NodeDrafter):
@@ -30,9 +40,10 @@ class HeadDrafter(NodeDrafter):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.config = folder, HeadConfig.load(folder)
-        self._roots: dict[Request, tuple[int, Array]] = {}  # a length, and the state that its last token came from
+        self._roots: dict[Request, _Root] = {}
         self._matches: dict[Request, Matches] = {}
         self._nodes: dict[tuple[Request, TreePath], tuple[Any, Chances]] = {}  # this step's states and guesses
+        self._texts: dict[Request, array[int]] = {}  # and the tokens that the pointer looks at
 
     def bind(self, target: Target) -> None:
         require_target(self.config.target, Identity.of(target), self.folder)
@@ -40,12 +51,13 @@ class HeadDrafter(NodeDrafter):
 
     def attach(self, target: Target) -> None:
         """Bind to a model that is known to be the head's."""
-        self._vocab_size = target.backend.vocab_size
-        self._step = cell_step(load_weights(self.folder, self.config), target.backend)
+        weights, self._vocab_size = load_weights(self.folder, self.config), target.backend.vocab_size
+        layer = middle_layer(target.backend) if weights["middle_gain"].any() else None
+        self._step, self.wants_layers = cell_step(weights, target.backend), () if layer is None else (layer,)
 
     def guess(self, request: Request, path: TreePath) -> Chances:
         length = len(request.tokens)
-        if request not in self._roots or self._roots[request][0] != length:  # it hasn't seen the root's state
+        if request not in self._roots or self._roots[request].length != length:  # it hasn't seen the root's state
             return {}
         matches = self._matches.get(request) or self._matches.setdefault(request, Matches(request.prompt_size))
         matches.index(request.tokens, length)
@@ -53,7 +65,7 @@ class HeadDrafter(NodeDrafter):
         return chances if sampler.greedy else given_noise(chances, sampler, length + len(path), self._vocab_size)
 
     def finish(self) -> None:
-        self._nodes = {}
+        self._nodes, self._texts = {}, {}
 
     def observe(self, verified: Sequence[Verified]) -> None:
         super().observe(verified)
@@ -61,7 +73,9 @@ class HeadDrafter(NodeDrafter):
             committed = len(entry.request.tokens) - entry.length
             if 0 < committed <= len(entry.path) + 1:
                 row = 0 if committed == 1 else 1 + entry.path[committed - 2]
-                self._roots[entry.request] = len(entry.request.tokens), entry.hidden_array[row : row + 1]
+                middles = entry.layer_inputs.get(self.wants_layers[0]) if self.wants_layers else None
+                middle = None if middles is None else middles[row : row + 1]
+                self._roots[entry.request] = _Root(len(entry.request.tokens), entry.hidden_array[row : row + 1], middle)
 
     def release(self, request: Request) -> None:
         self._roots.pop(request, None)
@@ -69,9 +83,11 @@ class HeadDrafter(NodeDrafter):
 
     def _node(self, request: Request, path: TreePath) -> tuple[Any, Chances]:
         if (request, path) not in self._nodes:
-            state = self._node(request, path[:-1])[0] if path else self._roots[request][1]
-            tail = (*request.tokens[-LONGEST:], *path)
-            copy, kind = self._matches[request].after(tail)
+            state, middle = (self._node(request, path[:-1])[0], None) if path else self._roots[request][1:]
+            text = self._texts.get(request) or self._texts.setdefault(request, array("q", request.tokens[-WINDOW:]))
+            answer_start = max(len(text) - len(request.tokens) + request.prompt_size, 0)
+            copy, kind = self._matches[request].after((*request.tokens[-LONGEST:], *path))
+            given = CellInput(state, bool(path), middle, text + array("q", path), answer_start, copy, kind)
             sharpness = TEMPERATURE / max(request.sampler.sampling.temperature, TEMPERATURE)
-            self._nodes[request, path] = self._step(state, bool(path), tail[-1], copy, kind, sharpness, _WIDTH)
+            self._nodes[request, path] = self._step(given, sharpness, _WIDTH)
         return self._nodes[request, path]

@@ -16,18 +16,20 @@ from safetensors.numpy import load_file
 from foredraft.candidates.head.matches import KINDS
 from foredraft.engine.arrays import Array
 from foredraft.engine.backend import Backend, Feed
-from foredraft.engine.capabilities import HasHiddenStates, capability
+from foredraft.engine.capabilities import HasHiddenStates, HasLayerStates, capability
 from foredraft.engine.errors import InputError, UnsupportedModelError
 from foredraft.engine.target import Target
 from foredraft.files.writing import atomic_write
+from foredraft.models.head_cell import FEATURES
 
-FORMAT, VERSION = "foredraft-head", 1
+FORMAT, VERSION = "foredraft-head", 2
 CONFIG, WEIGHTS = "config.json", "head.safetensors"
 
 TEMPERATURE = 0.5
 """A head's scores predict the target's distribution at this temperature."""
 
 _PROBE = (1017, 282, 4391, 30, 198, 504, 2776, 314)  # any tokens would do, but stored heads hold the answer to these
+_IDLE = -12.0  # a pointer with this bias changes no guess, but can still learn
 _ALIKE = 0.1  # the most that two probes of the same model differ by, as a share of their length
 _ALIKE_IN_LOW_BITS = 0.6  # for int8 too, which is also the dtype of a GGUF file of five or six bits
 
@@ -51,7 +53,28 @@ class Sizes:
             "log_gain": (),
             "vocabulary": (self.vocabulary,),
             **dict.fromkeys(["state_mean", "state_scale", "token_mean", "token_scale"], (self.hidden,)),
+        } | self.shapes_since_version_2()
+
+    def shapes_since_version_2(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "middle": (self.hidden + 2, self.hidden),
+            "middle_mean": (self.hidden,),
+            "middle_gain": (self.hidden,),
+            "pointer": (FEATURES + 1, self.width),
+            "pointer_bias": (FEATURES + 1,),
         }
+
+
+def middle_layer(backend: Backend) -> int | None:
+    """The layer whose input a head reads, or None if the backend doesn't show it. Stored heads rely on this choice.
+
+    The last layers work on the next token alone. Before them, the state still tells something of the one after.
+    """
+    try:
+        layers, size = capability(backend, HasLayerStates).state_shape()
+    except UnsupportedModelError:
+        return None
+    return 5 * layers // 8 if size == capability(backend, HasHiddenStates).token_vectors([0]).shape[1] else None
 
 
 @dataclass(frozen=True)
@@ -119,7 +142,7 @@ class HeadConfig:
                 "make one with `foredraft train`, or give a published one: EAGLE-3, DFlash or Gemma 4's assistant"
                 " (EAGLE-1 and 2 don't load)"
             )
-        if fields.get("version") != VERSION:
+        if fields.get("version") not in (1, VERSION):
             raise InputError(f"{folder} has format version {fields.get('version')!r}; upgrade Foredraft to read it")
         try:
             config = cls(Identity.from_json(fields["target"]), Sizes(**fields["sizes"]))
@@ -180,9 +203,18 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def checked_weights(arrays: dict[str, np.ndarray], config: HeadConfig) -> dict[str, np.ndarray]:
     """In float32, but for the vocabulary. Raises ValueError unless they are a sound head of these sizes."""
+    if arrays.keys().isdisjoint(config.sizes.shapes_since_version_2()):
+        arrays = arrays | _idle_parts(config.sizes)
     if {name: each.shape for name, each in arrays.items()} != config.sizes.shapes():
         raise ValueError("the weights have other shapes")
     known = (arrays["vocabulary"] >= 0) & (arrays["vocabulary"] < config.target.vocab_size)
     if not known.all() or not all(np.isfinite(each).all() for each in arrays.values()):
         raise ValueError("the weights are out of range")
     return {name: each.astype(np.int64 if name == "vocabulary" else np.float32) for name, each in arrays.items()}
+
+
+def _idle_parts(sizes: Sizes) -> dict[str, np.ndarray]:
+    """What a head of version 1 lacks, with values that leave its guesses as they were."""
+    parts = {name: np.zeros(shape, np.float32) for name, shape in sizes.shapes_since_version_2().items()}
+    parts["pointer_bias"][[0, -1]] = _IDLE, 1.0
+    return parts

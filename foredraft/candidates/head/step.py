@@ -11,7 +11,10 @@ from foredraft.engine.backend import Backend
 from foredraft.engine.capabilities import HasHiddenStates, capability
 from foredraft.models.head_cell import CellStep, CellWeights, HasFusedCell
 
-_AS_STORED = ("mix", "gate_up", "down", "kinds", "state_mean", "state_scale", "token_mean", "token_scale")
+_AS_STORED = (
+    "mix", "middle", "gate_up", "down", "kinds", "pointer", "pointer_bias",
+    "state_mean", "state_scale", "token_mean", "token_scale", "middle_mean", "middle_gain",
+)  # fmt: skip
 
 
 def cell_step(stored: dict[str, np.ndarray], backend: Backend) -> CellStep:

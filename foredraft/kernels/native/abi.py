@@ -11,7 +11,7 @@ import numpy as np
 
 from foredraft.engine.errors import InputError
 
-VERSION = 7
+VERSION = 8
 NO_MEMORY = -2
 NONE = -1
 SHARED = -3
@@ -147,6 +147,7 @@ CopyOptions = _struct(
 CellOptions = _struct(
     "CellOptions",
     mix=c_int64,
+    middle=c_int64,
     gate_up=c_int64,
     down=c_int64,
     output=c_int64,
@@ -191,7 +192,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "fd_create_linear": (c_int64, c_int64, POINTER(MatrixSource)),
     "fd_apply": (c_int64, *_LIST, *_LIST),
     "fd_create_cell": (POINTER(CellOptions),),
-    "fd_step": (*[c_int64] * 6, c_float, c_void_p, *_LIST, c_void_p, *_LIST),
+    "fd_step": (*[c_int64] * 6, c_float, *_LIST, c_void_p, c_void_p, *_LIST, c_void_p, *_LIST),
 }
 """The arguments of the functions that return a number, which is negative for an error."""
 

@@ -14,7 +14,7 @@ from safetensors.numpy import save
 
 from foredraft.engine.errors import InputError
 
-FORMAT, VERSION = "foredraft-head-corpus", 1
+FORMAT, VERSION = "foredraft-head-corpus", 2
 CHOICES = 8
 """How many of the target's best tokens are kept at each position."""
 
@@ -26,6 +26,7 @@ class RecordedAnswer(NamedTuple):
     hidden: np.ndarray
     choices: np.ndarray
     scores: np.ndarray
+    middle: np.ndarray
 
     @property
     def nbytes(self) -> int:
@@ -41,16 +42,17 @@ class Shard:
     hidden: np.ndarray  # float16 [rows, hidden]: the state that the token was chosen from
     choices: np.ndarray  # int32 [rows, CHOICES]: the best tokens there, best first
     scores: np.ndarray  # float16 [rows, CHOICES]: their logits, less the best one
+    middle: np.ndarray  # float16 [rows, hidden]: what entered the middle layer there; [rows, 0] if that is unknown
 
     @classmethod
     def of(cls, answers: Sequence[RecordedAnswer]) -> Shard:
         sizes = np.array([(len(each.tokens) - len(each.hidden), len(each.hidden)) for each in answers], np.int64)
-        tokens, hidden, choices, scores = map(np.concatenate, zip(*answers, strict=True))
-        return cls(tokens, sizes, hidden, choices, scores)
+        tokens, *rows = map(np.concatenate, zip(*answers, strict=True))
+        return cls(tokens, sizes, *rows)
 
     def answers(self) -> list[RecordedAnswer]:
         texts, ends = np.split(self.tokens, self.sizes.sum(1).cumsum()[:-1]), self.sizes[:-1, 1].cumsum()
-        rows = (np.split(array, ends) for array in (self.hidden, self.choices, self.scores))
+        rows = (np.split(array, ends) for array in (self.hidden, self.choices, self.scores, self.middle))
         return list(map(RecordedAnswer, texts, *rows))
 
     def to_bytes(self) -> bytes:
@@ -61,9 +63,11 @@ class Shard:
         try:
             with safe_open(path, "np") as file:
                 about = file.metadata() or {}
-                if about.get("format") == FORMAT and about.get("version") != str(VERSION):
+                if about.get("format") == FORMAT and about.get("version") not in ("1", str(VERSION)):
                     raise InputError(f"{path} has format version {about.get('version')}; upgrade Foredraft to read it")
-                return cls(**{name: file.get_tensor(name) for name in cls.__dataclass_fields__})
+                arrays = {name: file.get_tensor(name) for name in ("tokens", "sizes", "hidden", "choices", "scores")}
+                middle = arrays["hidden"][:, :0] if about.get("version") == "1" else file.get_tensor("middle")
+                return cls(**arrays, middle=middle)
         except SafetensorError:
             raise InputError(f"{path} is truncated or not training text; delete it") from None
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from foredraft.candidates.head.file import TEMPERATURE, Sizes
 from foredraft.candidates.head.layers import token_vectors
-from foredraft.candidates.head.network import COPY, OTHER, Head
+from foredraft.candidates.head.network import COPY, OTHER, Head, cell
+from foredraft.candidates.head.pointer import add_pointer
 from foredraft.engine.backend import Backend
 from foredraft.lab.train.batches import TrainingBatch
 from foredraft.lab.train.corpus import RecordedAnswer
@@ -26,27 +27,45 @@ _COVERAGE = 0.93  # of the text's tokens, by the head's vocabulary
 _MOST_TOKENS = 16384
 
 
+class _Spread:
+    """The mean and the standard deviation of each column, over rows that come a few at a time."""
+
+    def __init__(self) -> None:
+        self.rows, self._sums = 0, torch.zeros(())
+
+    def add(self, rows: Tensor) -> None:
+        if rows.numel():
+            rows = rows.double()
+            self.rows, self._sums = self.rows + len(rows), self._sums + torch.stack([rows.sum(0), rows.square().sum(0)])
+
+    def mean_and_scale(self) -> tuple[Tensor, Tensor]:
+        mean, square = self._sums / self.rows
+        return mean, (square - mean.square()).clamp(min=1e-6).sqrt()
+
+
 def new_head(answers: Iterable[RecordedAnswer], backend: Backend) -> Head:
     """An untrained head, with its vocabulary and its units taken from the text."""
-    counts, rows, sums = torch.zeros(backend.vocab_size, dtype=torch.float64), 0, torch.zeros(())
+    counts, states, middles = torch.zeros(backend.vocab_size, dtype=torch.float64), _Spread(), _Spread()
     for answer in answers:
-        _, hidden, choices, scores = map(torch.from_numpy, answer)
+        _, hidden, choices, scores, middle = map(torch.from_numpy, answer)
         counts.index_add_(0, choices.flatten(), _target_probs(scores.double()).flatten())
-        hidden = hidden.double()
-        rows, sums = rows + len(hidden), sums + torch.stack([hidden.sum(0), hidden.square().sum(0)])
-    shares, tokens = (counts / rows).sort(descending=True, stable=True)
+        states.add(hidden)
+        middles.add(middle)
+    shares, tokens = (counts / states.rows).sort(descending=True, stable=True)
     size = min(int((shares.cumsum(0) < _COVERAGE).sum()) + 1, _MOST_TOKENS)
-    mean, square = sums / rows
+    mean, scale = states.mean_and_scale()
     head = Head(Sizes(len(mean), 4 * len(mean) // 3, size), torch.Generator().manual_seed(0))
-    vectors, weights = (
-        token_vectors(backend, tokens[:size].tolist()).cpu(),
-        (shares[:size] / shares[:size].sum()).float(),
-    )
+    vectors = token_vectors(backend, tokens[:size].tolist()).cpu()
+    weights = (shares[:size] / shares[:size].sum()).float()
     head.vocabulary.copy_(tokens[:size])
     head.state_mean.copy_(mean)
-    head.state_scale.copy_((square - mean.square()).clamp(min=1e-6).sqrt())
+    head.state_scale.copy_(scale)
     head.token_mean.copy_(weights @ vectors)
     head.token_scale.fill_((weights @ (vectors - head.token_mean).square()).mean().clamp(min=1e-12).sqrt())
+    if middles.rows:
+        mean, scale = middles.mean_and_scale()
+        head.middle_mean.copy_(mean)
+        head.middle_gain.copy_(1 / scale)
     return head
 
 
@@ -56,7 +75,8 @@ class Guesses:
 
     rows: Tensor  # [n]
     states: Tensor  # [n, hidden], in standard units
-    scores: Tensor  # [n, vocabulary + 2]: its tokens, the copied one if that is none of them, and all others
+    scores: Tensor  # [n, vocabulary + named + 1]: its own tokens, the `named` ones, and all others
+    named: Tensor  # [n, named]: the copied token, then the pointer's shortlist. Only those that it lacks have a score
     columns: Tensor  # [n, CHOICES]: where the target's choices are among those
 
 
@@ -97,25 +117,37 @@ class Distiller(nn.Module):
 
     def _unroll(self, batch: TrainingBatch, go_on: Callable[[Guesses], Tensor]) -> Iterator[Guesses]:
         """Every row from the target's state; then some of the rows after them from the head's own, and so on."""
-        head = self.head
+        head, distinct = self.head, batch.places.tokens
         tokens, copies = (head.standard_tokens(self._vectors(ids)) for ids in (batch.tokens, batch.copies))
+        text_columns = head.columns(self._vectors(distinct, output=True), self._centre)
         copy_matrix, copy_offsets = head.columns(self._vectors(batch.copies, output=True), self._centre)
         rows, states = torch.arange(len(tokens), device=self._device), head.standard_states(batch.hidden)
-        for _ in range(DEPTH):
-            outputs = head(states, tokens[rows], copies[rows], batch.kinds[rows]).float()
-            states, copy = outputs[:, :COPY], batch.copies[rows, None]
+        for depth in range(DEPTH):
+            middles = None if depth else head.standard_middles(batch.middle)
+            outputs, pointer = cell(head, states, middles, tokens[rows], copies[rows], batch.kinds[rows])
+            states, copy, gain = outputs[:, :COPY], batch.copies[rows, None], head.log_gain.exp()
             copy_score = (states * copy_matrix[rows]).sum(1, keepdim=True) + copy_offsets[rows, None]
             scores = torch.cat([F.linear(states, self._matrix, self._offsets), copy_score], 1)
-            scores = (scores * head.log_gain.exp() + head.bias).scatter_add(
-                1, self._places[copy], outputs[:, COPY:OTHER]
-            )
+            scores = (scores * gain + head.bias).scatter_add(1, self._places[copy], outputs[:, COPY:OTHER])
             foreign = len(self._matrix)  # the column of a copied token that is not in the vocabulary
             scores[:, foreign:].masked_fill_(self._places[copy] != foreign, -math.inf)
-            choices = batch.choices[rows]
-            columns = self._places[choices] + ((self._places[choices] == foreign) & (choices != copy))
-            yield (guesses := Guesses(rows, states, torch.cat([scores, outputs[:, OTHER:]], 1), columns))
+            scores, listed = add_pointer(
+                torch.cat([scores, outputs[:, OTHER:]], 1),
+                batch.places.strengths(pointer, rows),
+                pointer[:, -1:] * (F.linear(states, *text_columns) * gain + head.bias[self._places[distinct]]),
+                self._columns(distinct.expand(len(rows), -1), copy),
+                distinct,
+            )
+            named = torch.cat([copy, listed], 1)
+            yield (guesses := Guesses(rows, states, scores, named, self._columns(batch.choices[rows], named)))
             deeper = go_on(guesses) & batch.goes_on[rows]
             rows, states = rows[deeper] + 1, states[deeper]
+
+    def _columns(self, tokens: Tensor, named: Tensor) -> Tensor:
+        """Where `tokens` [n, any] are among scores for the vocabulary, for `named` [n, some], and for all others."""
+        is_named = F.pad(tokens[:, :, None] == named[:, None], (0, 1), value=True)
+        places = self._places[tokens]
+        return places + (places == len(self._matrix)) * is_named.byte().argmax(2)
 
     def _vectors(self, tokens: Tensor, *, output: bool = False) -> Tensor:
         distinct, places = tokens.unique(return_inverse=True)

@@ -19,7 +19,7 @@ from foredraft.candidates.head.network import Head
 from foredraft.engine.errors import InputError
 from foredraft.files.writing import Journal, atomic_write
 
-FORMAT, VERSION = "foredraft-head-training", 1
+FORMAT, VERSION = "foredraft-head-training", 2
 
 
 @dataclass
@@ -78,7 +78,7 @@ class TrainingFolder:
             return target
         if first.get("format") != FORMAT:
             raise InputError(f"{self._log.path} is not a training log; choose another folder")
-        if first.get("version") != VERSION:
+        if first.get("version") not in (1, VERSION):
             raise InputError(f"{self.path} has format version {first.get('version')!r}; upgrade Foredraft to read it")
         try:
             require_target(noted := Identity.from_json(first["target"]), target, self.out)
@@ -127,11 +127,18 @@ class TrainingFolder:
                 for key in file.keys():  # noqa: SIM118
                     group, _, name = key.partition(".")
                     groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
-                clock = json.loads((file.metadata() or {})["clock"])
+                about = file.metadata() or {}
+            if about["version"] not in ("1", str(VERSION)):
+                raise InputError(
+                    f"{self._checkpoint} has format version {about['version']}; upgrade Foredraft to read it"
+                )
+            clock = json.loads(about["clock"])
             weights = groups.pop("head")
             sizes = Sizes(len(weights["state_mean"]), len(weights["gate_up"]) // 2, len(weights["vocabulary"]))
             arrays = {name: tensor.numpy() for name, tensor in weights.items()}
             head = Head.from_arrays(checked_weights(arrays, HeadConfig(target, sizes)), sizes)
             return TrainingState(head, {int(index): state for index, state in groups.items()}, *clock)
+        except InputError:
+            raise
         except (SafetensorError, KeyError, RuntimeError, ValueError):
             raise InputError(f"{self._checkpoint} is damaged; delete it to train again from the same text") from None

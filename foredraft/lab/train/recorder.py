@@ -8,22 +8,25 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from foredraft.engine.arrays import to_numpy
-from foredraft.engine.drafter import CandidateGenerator, DrafterWrapper
+from foredraft.engine.drafter import CachedTokens, CandidateGenerator, DrafterWrapper
+from foredraft.engine.layer_states import all_layers, only_layers
 from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
 from foredraft.lab.train.corpus import CHOICES, RecordedAnswer
 
 _LARGEST_HALF = 6e4
 
-_Row = tuple[np.ndarray, np.ndarray, np.ndarray]  # a token's hidden state, choices and scores
+_Row = tuple[np.ndarray, ...]  # a token's hidden state, choices, scores and middle state
 
 
 class Recorder(DrafterWrapper):
     """Drafts as `drafter` does, and gives each finished answer to `keep`. Private and salted requests leave nothing."""
 
-    def __init__(self, drafter: CandidateGenerator, keep: Callable[[RecordedAnswer], None]) -> None:
+    def __init__(self, drafter: CandidateGenerator, keep: Callable[[RecordedAnswer], None], middle: int | None) -> None:
+        """`middle` is the target's `middle_layer`."""
         super().__init__(drafter)
-        self.wants_hidden, self._keep = True, keep
+        self.wants_hidden, self._keep, self._middle = True, keep, middle
+        self.wants_layers = all_layers([drafter.wants_layers, () if middle is None else (middle,)])
         self._rows: dict[Request, list[_Row]] = {}
 
     def observe(self, verified: Sequence[Verified]) -> None:
@@ -32,8 +35,12 @@ class Recorder(DrafterWrapper):
             if not (request.private or request.cache_salt):
                 rows = self._rows.setdefault(request, [])
                 del rows[entry.length - request.prompt_size :]  # of tokens that were taken back
-                rows += [_row(entry, row) for row in (0, *(1 + node for node in entry.path))][: len(entry.tokens)]
+                committed = [0, *(1 + node for node in entry.path)][: len(entry.tokens)]
+                rows += [_row(entry, row, self._middle) for row in committed]
         super().observe(verified)
+
+    def observe_cached(self, added: Sequence[CachedTokens]) -> None:
+        super().observe_cached(only_layers(added, self.wants_layers, self.drafter.wants_layers))
 
     def release(self, request: Request) -> None:
         if request.finish_reason:  # or else it was preempted or rewound, and goes on
@@ -44,11 +51,13 @@ class Recorder(DrafterWrapper):
         super().release(request)
 
 
-def _row(entry: Verified, row: int) -> _Row:
+def _row(entry: Verified, row: int, layer: int | None) -> _Row:
     (best,) = entry.output.top(slice(entry.row + row, entry.row + row + 1), CHOICES)
     best = best or [(0, 0.0)]  # no logit is finite, and the request fails
     tokens, scores = zip(*best, *[(best[0][0], -math.inf)] * (CHOICES - len(best)), strict=True)
-    return _half(to_numpy(entry.hidden_array[row])), np.array(tokens, np.int32), _half(np.array(scores) - scores[0])
+    hidden = to_numpy(entry.hidden_array[row])
+    middle = hidden[:0] if layer is None else to_numpy(entry.layer_inputs[layer][row])
+    return _half(hidden), np.array(tokens, np.int32), _half(np.array(scores) - scores[0]), _half(middle)
 
 
 def _half(values: np.ndarray) -> np.ndarray:

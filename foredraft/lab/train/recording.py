@@ -11,7 +11,7 @@ from pathlib import Path
 from time import time_ns
 
 from foredraft.api.engine import Engine
-from foredraft.candidates.head.file import Identity
+from foredraft.candidates.head.file import Identity, middle_layer
 from foredraft.engine.errors import InputError
 from foredraft.files.writing import atomic_write
 from foredraft.lab.train.corpus import RecordedAnswer, Shard
@@ -26,7 +26,7 @@ def record(engine: Engine, folder: Path, most_bytes: int) -> None:
     """From now on, keep the engine's answers in `folder`."""
     recording, loop = Recording(folder), engine.shared.loop
     recording.begin(Identity.of(engine.target))
-    loop.drafter = Recorder(loop.drafter, _Writer(recording, most_bytes).add)
+    loop.drafter = Recorder(loop.drafter, _Writer(recording, most_bytes).add, middle_layer(engine.backend))
 
 
 class Recording:

@@ -91,10 +91,14 @@ def train_head(
 
 
 def _optimiser(state: TrainingState) -> torch.optim.Optimizer:
+    """Stored moments are numbered in this order, so a new parameter goes last."""
     head = state.head
+    for_matrices = {"lr": 0.4 / head.sizes.hidden, "weight_decay": 0.1}
     groups = [
-        {"params": [head.mix, head.gate_up, head.down], "lr": 0.23 / head.sizes.hidden, "weight_decay": 0.1},
+        {"params": [head.mix, head.gate_up, head.down], **for_matrices},
         {"params": [head.kinds, head.bias, head.log_gain], "lr": 0.005, "weight_decay": 0.0},
+        {"params": [head.middle, head.pointer], **for_matrices},
+        {"params": [head.pointer_bias], "lr": 0.01, "weight_decay": 0.0},
     ]
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state.moments})

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from foredraft.api.engine import Engine
 from foredraft.api.prompts import Prompt
+from foredraft.candidates.head.file import middle_layer
 from foredraft.engine.errors import InputError
 from foredraft.files.writing import atomic_write
 from foredraft.lab.own_text import own_text
@@ -39,7 +40,7 @@ def write_text(
     However little time there is, some text is held out and some is not.
     """
     unsaved, spent = list[RecordedAnswer](), folder.total("seconds_writing")
-    engine.shared.loop.drafter = Recorder(engine.drafter, unsaved.append)
+    engine.shared.loop.drafter = Recorder(engine.drafter, unsaved.append, middle_layer(engine.backend))
     shard_bytes, shard_seconds = min(_SHARD_BYTES, most_bytes / 8 / writers), min(_SHARD_SECONDS, seconds / 4)
     free_bytes = (most_bytes - folder.text_bytes()) / writers  # an equal share for each process
 

@@ -257,15 +257,18 @@ int64_t fd_apply(int64_t linear, const float* in, int64_t in_count, float* out, 
 int64_t fd_create_cell(const CellOptions* options) {
     return guarded([&] {
         const CellOptions& o = given(options);
-        const Cell::Matrices matrices = {find<Linear>(o.mix), find<Linear>(o.gate_up), find<Linear>(o.down), find<Linear>(o.output)};
+        const Cell::Matrices matrices = {find<Linear>(o.mix), find<Linear>(o.middle), find<Linear>(o.gate_up),
+                                         find<Linear>(o.down), find<Linear>(o.output)};
         return new_id(std::make_shared<Cell>(matrices, list_of(o.tokens), list_of(o.vectors), o.gain, o.foreign_bias));
     });
 }
 
-int64_t fd_step(int64_t cell, int64_t model, int64_t own_state, int64_t token, int64_t copy, int64_t kind, float sharpness,
-                const float* state, float* next, int64_t state_count, int64_t* best, float* chances, int64_t most) {
+int64_t fd_step(int64_t cell, int64_t model, int64_t own_state, int64_t answer_start, int64_t copy, int64_t kind, float sharpness,
+                const int64_t* text, int64_t text_count, const float* middle, const float* state, float* next,
+                int64_t state_count, int64_t* best, float* chances, int64_t most) {
     return with_model(model, [&](Model& m) {
-        return find<Cell>(cell)->step(m, {own_state != 0, token, copy, kind, sharpness}, state, next, state_count, best, chances,
-                                      bounded(most, 1, 1024, "it names from 1 to 1024 tokens"));
+        const int size = bounded(text_count, 1, 1 << 16, "the text has from 1 to 65536 tokens");
+        const Cell::Step step = {state, own_state != 0, middle, list_of<int64_t>({text, size}), answer_start, copy, kind, sharpness};
+        return find<Cell>(cell)->step(m, step, next, state_count, best, chances, bounded(most, 1, 1024, "it names from 1 to 1024 tokens"));
     });
 }

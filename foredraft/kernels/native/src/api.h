@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-constexpr int64_t FD_VERSION = 7;  // raise it with any change to this file
+constexpr int64_t FD_VERSION = 8;  // raise it with any change to this file
 constexpr int64_t FD_REFUSED = -1, FD_NO_MEMORY = -2;
 constexpr int64_t NONE = -1;  // in place of the number of a layer, a matrix, a vector or a RoPE
 // In place of a matrix's layer: low-bit copies share this matrix with the model, and don't round it.
@@ -170,11 +170,11 @@ struct CopyOptions {
     int64_t blank;                 // whether to leave its matrices zero, for the caller to fill through fd_weight_memory
 };
 
-// See `CellWeights` in Python. The four matrices are ids from fd_create_linear.
+// See `CellWeights` in Python. The matrices are ids from fd_create_linear. The rows of `pointer` follow those of `down`.
 struct CellOptions {
-    int64_t mix, gate_up, down, output;
+    int64_t mix, middle, gate_up, down, output;
     Buffer<const int64_t> tokens;
-    Buffer<const float> vectors;  // the state's mean and scale, the tokens' mean and scale, the centre, offsets, kinds
+    Buffer<const float> vectors;  // the units in the order of Cell's enum, then offsets, pointer_bias and kinds
     float gain, foreign_bias;
 };
 
@@ -247,8 +247,10 @@ int64_t fd_create_linear(int64_t isa, int64_t threads, const MatrixSource* sourc
 int64_t fd_apply(int64_t linear, const float* in, int64_t in_count, float* out, int64_t out_count);
 
 int64_t fd_create_cell(const CellOptions* options);
-int64_t fd_step(int64_t cell, int64_t model, int64_t own_state, int64_t token, int64_t copy, int64_t kind, float sharpness,
-                const float* state, float* next, int64_t state_count, int64_t* best, float* chances, int64_t most);
+// See `CellInput` in Python. `middle` may be null.
+int64_t fd_step(int64_t cell, int64_t model, int64_t own_state, int64_t answer_start, int64_t copy, int64_t kind, float sharpness,
+                const int64_t* text, int64_t text_count, const float* middle, const float* state, float* next,
+                int64_t state_count, int64_t* best, float* chances, int64_t most);
 
 #pragma GCC visibility pop
 }
