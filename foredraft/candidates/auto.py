@@ -6,7 +6,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from foredraft.candidates.head.drafter import HeadDrafter
 from foredraft.candidates.head.finding import head_drafter, registered_head
 from foredraft.candidates.merged import MergedDrafter
 from foredraft.candidates.mtp import MtpDrafter
@@ -50,10 +49,9 @@ class AutoDrafter(MergedDrafter):
     def bind(self, target: Target) -> None:
         self.set_members(self._for_any_target)
         super().bind(target)
-        has_published_head = any(each.wants_layers and not isinstance(each, HeadDrafter) for each in self.members)
         found = registered_head(target) if self._find_head else None, self._int4_copy(target)
         self.set_members([*self.members, *filter(None, found)], target.backend.vocab_size)
-        if not has_published_head and (mtp := self._mtp(target)):
+        if not self.wants_layers and (mtp := self._mtp(target)):  # an EAGLE-3 head reads other layers
             self.set_members([*self.members, mtp], target.backend.vocab_size)
 
     def _mtp(self, target: Target) -> CandidateGenerator | None:

@@ -9,9 +9,8 @@ from dataclasses import replace
 from foredraft.candidates.grower import Grower
 from foredraft.engine.budget import Allowance
 from foredraft.engine.drafter import CachedTokens, CandidateGenerator, blame, checked_proposal, fault
-from foredraft.engine.errors import DrafterError
+from foredraft.engine.errors import DrafterError, InputError
 from foredraft.engine.guesser import Chances, Guesser, Path
-from foredraft.engine.layer_states import all_layers, only_layers
 from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
 from foredraft.engine.target import Target
@@ -32,8 +31,13 @@ class MergedDrafter(CandidateGenerator):
 
     def set_members(self, members: Sequence[CandidateGenerator], vocab_size: int = _ANY_VOCABULARY) -> None:
         """Ask the loop for all that they need, and start a new record of them."""
+        layers = {member.wants_layers for member in members} - {()}
+        if len(layers) > 1:
+            listed = " and ".join(map(str, sorted(layers)))
+            raise InputError(f"drafters that read different layers of the target can't be merged: {listed}; use one")
         self.wants_hidden = any(member.wants_hidden for member in members)
-        self.wants_layers = all_layers(member.wants_layers for member in members)
+        self.wants_layers = layers.pop() if layers else ()
+        self.observed_layers = tuple(sorted({layer for member in members for layer in member.observed_layers}))
         self.members, self.grower = list(members), Grower()
         self._guessers = [each for one in members for each in one.as_guessers() or [_WholeTrees(one, vocab_size)]]
 
@@ -71,7 +75,7 @@ class MergedDrafter(CandidateGenerator):
     def observe_cached(self, added: Sequence[CachedTokens]) -> None:
         for member in self.members:
             with blame(member, "observe"):
-                member.observe_cached(only_layers(added, self.wants_layers, member.wants_layers))
+                member.observe_cached(added)
 
     def release(self, request: Request) -> None:
         with ExitStack() as releases:  # one member's fault must not leave the others holding the request

@@ -52,6 +52,7 @@ class WrappedDrafter(DrafterWrapper):
         self.drafter = inner = make_drafter(self._choice, target)
         self.wants_hidden = inner.wants_hidden or type(self).wants_hidden
         self.wants_layers = inner.wants_layers or type(self).wants_layers
+        self.observed_layers = inner.observed_layers
 
 
 def check_spec(draft: DraftChoice) -> None:

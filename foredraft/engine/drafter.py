@@ -31,14 +31,16 @@ class CachedTokens:
 class CandidateGenerator:
     """A drafter. Write `draft` for a simple one; override the rest to batch or to learn.
 
-    Nothing that it proposes can change the output, only the speed. `continue_setup` and `as_guessers` are not
-    part of the public surface.
+    Nothing that it proposes can change the output, only the speed. `observed_layers`, `continue_setup` and
+    `as_guessers` are not part of the public surface.
     """
 
     wants_hidden = False
     """Whether `observe` needs `Verified.hidden`. Set it by the end of `bind`."""
     wants_layers: tuple[int, ...] = ()
     """The target's layers whose inputs `observe_cached` needs. Set it by the end of `bind`."""
+    observed_layers: tuple[int, ...] = ()
+    """Likewise for `observe`, which finds them in `Verified.layer_inputs`."""
 
     @property
     def name(self) -> str:
@@ -97,6 +99,7 @@ class DrafterWrapper(CandidateGenerator):
     def __init__(self, drafter: CandidateGenerator) -> None:
         self.drafter = drafter
         self.wants_hidden, self.wants_layers = drafter.wants_hidden, drafter.wants_layers
+        self.observed_layers = drafter.observed_layers
 
     @property
     def name(self) -> str:

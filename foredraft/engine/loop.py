@@ -10,13 +10,12 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-from foredraft.engine.arrays import memory_errors
+from foredraft.engine.arrays import Array, memory_errors
 from foredraft.engine.backend import Backend, Feed
 from foredraft.engine.budget import Allowance, Budget, FixedBudget
 from foredraft.engine.counters import GenerationCounters
 from foredraft.engine.drafter import CachedTokens, CandidateGenerator, NoDrafter, checked_proposal, fault
 from foredraft.engine.errors import DrafterError, ModelError
-from foredraft.engine.layer_states import by_layer
 from foredraft.engine.output import Output
 from foredraft.engine.prefix_cache import PrefixCache
 from foredraft.engine.request import Request
@@ -200,10 +199,14 @@ class Loop:
 
     def _forward(self, chunks: list[Chunk], step: Step) -> None:
         feeds = [chunk.feed() for chunk in chunks]
+        wanted, observed = self.drafter.wants_layers, self.drafter.observed_layers
+        layers = (*wanted, *(layer for layer in observed if layer not in wanted))
         started = perf_counter()
-        output = self._forward_or_free_memory(feeds)
-        step.verify_time, step.states = perf_counter() - started, output.states_array
-        inputs, end, fed = by_layer(step.states, self.drafter.wants_layers), 0, 0
+        output = self._forward_or_free_memory(feeds, layers)
+        step.verify_time = perf_counter() - started
+        if wanted:
+            step.states = _inputs(output, layers, 0, len(wanted))
+        end = fed = 0
         for chunk, feed in zip(chunks, feeds, strict=True):
             request, start, end = chunk.request, end, end + feed.outputs
             fed += len(feed.tokens) + len(feed.nodes)
@@ -212,15 +215,16 @@ class Loop:
             if chunk.caught_up and not request.finish_reason:
                 rows = 1 + len(chunk.tree)
                 entry = Verified(request, chunk.proposed, chunk.tree, output, end - rows, len(request.tokens))
-                entry.layer_inputs = {layer: states[fed - rows : fed] for layer, states in inputs.items()}
+                for layer in observed:
+                    entry.layer_inputs[layer] = _inputs(output, layers, layers.index(layer), 1)[fed - rows : fed]
                 step.verified.append(entry)
 
-    def _forward_or_free_memory(self, feeds: list[Feed]) -> Output:
+    def _forward_or_free_memory(self, feeds: list[Feed], layers: tuple[int, ...]) -> Output:
         for retry in (False, True):
             if retry and self.prefixes:
                 self.prefixes.clear()
             try:
-                return self.backend.forward(feeds, hidden=self.drafter.wants_hidden, layers=self.drafter.wants_layers)
+                return self.backend.forward(feeds, hidden=self.drafter.wants_hidden, layers=layers)
             except memory_errors():
                 continue  # leaving the handler frees the tensors that its traceback holds
         tokens = sum(feed.cache.length + len(feed.tokens) for feed in feeds)
@@ -316,6 +320,13 @@ def fit(tree: Tree, request: Request, backend: Backend) -> Tree:
         fits = zip(tree.depths(), tree.tokens, strict=True)
         tree = tree.select(i for i, (d, token) in enumerate(fits) if d <= depth and token not in backend.undraftable)
     return tree.best_chain() if backend.drafting == "chain" else tree
+
+
+def _inputs(output: Output, layers: tuple[int, ...], first: int, count: int) -> Array:
+    """[rows fed, count * hidden]: what entered some of the `layers` that a pass was asked for."""
+    assert output.states_array is not None
+    size = output.states_array.shape[1] // len(layers)
+    return output.states_array[:, first * size : (first + count) * size]
 
 
 def _cached_tokens(chunks: list[Chunk], step: Step) -> list[CachedTokens]:

@@ -33,7 +33,7 @@ class Verified:
     rule: str = ""
     """The name of the verifier that judged the tree. Empty for the usual rule."""
     layer_inputs: dict[int, Array] = field(default_factory=dict)
-    """For each layer that the drafter wants, [1 + nodes, hidden]: what entered it at the root and at each node."""
+    """For each of the drafter's `observed_layers`, [1 + nodes, hidden]: what entered it at the root and at each node."""
 
     @property
     def logits(self) -> Tensor:
@@ -91,7 +91,7 @@ class Step:
     """An entry for each request that got logits; one still inside its prompt has none."""
     finished: list[Request] = field(default_factory=list)
     states: Array | None = None
-    """The pass's `Output.states`, if the drafter wants some layers."""
+    """The part of the pass's `Output.states` that is of the drafter's `wants_layers`, if it has some."""
     prefill_rows: int = 0
     draft_time: float = 0.0
     verify_time: float = 0.0

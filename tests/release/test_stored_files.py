@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from array import array
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import foredraft
 from foredraft.candidates.head.file import VERSION as HEAD_VERSION
+from foredraft.candidates.head.file import HeadConfig, load_weights
+from foredraft.candidates.head.step import cell_step
+from foredraft.models.head_cell import FEATURES, CellInput
 from tests.release.released import BENCH, GENERATE, PROMPT, REPLAY, SCORE, STORED, TRAIN, json_lines, run, stored
 
 GREEDY = stored("tokens.json")["llama"]["greedy"]
@@ -65,6 +70,15 @@ def test_a_recycle_table_is_loaded_whole_and_can_grow():
 def test_a_head_drafts_without_its_training_folder(spec):
     shutil.rmtree("head/training")
     assert drafted(spec).drafted > 0
+
+
+def test_a_head_of_version_1_has_an_idle_pointer_and_reads_no_middle_layer():
+    engine = foredraft.load("llama", draft="head:head", backend="static")
+    weights = load_weights(Path("head"), HeadConfig.load(Path("head")))
+    without = weights | {"pointer_bias": weights["pointer_bias"] - 1000 * (np.arange(FEATURES + 1) == 0)}
+    given = CellInput(torch.ones(1, len(weights["state_mean"])), False, None, array("q", GREEDY * 20), 0, GREEDY[0], 3)
+    idle, absent = (cell_step(each, engine.backend)(given, 1.0, 3)[1] for each in (weights, without))
+    assert idle == pytest.approx(absent, rel=2e-3) and engine.drafter.observed_layers == ()
 
 
 def test_auto_finds_a_head_in_the_folder_that_the_variable_names():

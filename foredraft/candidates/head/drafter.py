@@ -53,7 +53,8 @@ class HeadDrafter(NodeDrafter):
         """Bind to a model that is known to be the head's."""
         weights, self._vocab_size = load_weights(self.folder, self.config), target.backend.vocab_size
         layer = middle_layer(target.backend) if weights["middle_gain"].any() else None
-        self._step, self.wants_layers = cell_step(weights, target.backend), () if layer is None else (layer,)
+        self._step = cell_step(weights, target.backend)
+        self.observed_layers = () if layer is None else (layer,)
 
     def guess(self, request: Request, path: TreePath) -> Chances:
         length = len(request.tokens)
@@ -73,7 +74,7 @@ class HeadDrafter(NodeDrafter):
             committed = len(entry.request.tokens) - entry.length
             if 0 < committed <= len(entry.path) + 1:
                 row = 0 if committed == 1 else 1 + entry.path[committed - 2]
-                middles = entry.layer_inputs.get(self.wants_layers[0]) if self.wants_layers else None
+                middles = entry.layer_inputs.get(self.observed_layers[0]) if self.observed_layers else None
                 middle = None if middles is None else middles[row : row + 1]
                 self._roots[entry.request] = _Root(len(entry.request.tokens), entry.hidden_array[row : row + 1], middle)
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from foredraft.engine.arrays import to_numpy
-from foredraft.engine.drafter import CachedTokens, CandidateGenerator, DrafterWrapper
-from foredraft.engine.layer_states import all_layers, only_layers
+from foredraft.engine.drafter import CandidateGenerator, DrafterWrapper
 from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
 from foredraft.lab.train.corpus import CHOICES, RecordedAnswer
@@ -26,7 +25,8 @@ class Recorder(DrafterWrapper):
         """`middle` is the target's `middle_layer`."""
         super().__init__(drafter)
         self.wants_hidden, self._keep, self._middle = True, keep, middle
-        self.wants_layers = all_layers([drafter.wants_layers, () if middle is None else (middle,)])
+        if middle is not None and middle not in self.observed_layers:
+            self.observed_layers += (middle,)
         self._rows: dict[Request, list[_Row]] = {}
 
     def observe(self, verified: Sequence[Verified]) -> None:
@@ -38,9 +38,6 @@ class Recorder(DrafterWrapper):
                 committed = [0, *(1 + node for node in entry.path)][: len(entry.tokens)]
                 rows += [_row(entry, row, self._middle) for row in committed]
         super().observe(verified)
-
-    def observe_cached(self, added: Sequence[CachedTokens]) -> None:
-        super().observe_cached(only_layers(added, self.wants_layers, self.drafter.wants_layers))
 
     def release(self, request: Request) -> None:
         if request.finish_reason:  # or else it was preempted or rewound, and goes on

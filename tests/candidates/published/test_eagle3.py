@@ -229,7 +229,8 @@ def test_a_merge_asks_for_what_its_bound_members_want(folder, tmp_path_factory):
     reader.wants_hidden = True
     merged = MergedDrafter([reader, one])  # as the server does, with no `bind`
     assert merged.wants_hidden and merged.wants_layers == (2, 4, 5)
-    assert MergedDrafter([one, other]).wants_layers == (2, 4, 5, 1, 3)
+    with pytest.raises(InputError, match=r"different layers.*\(1, 2, 3\) and \(2, 4, 5\)"):
+        MergedDrafter([one, other])
 
 
 def test_running_out_of_memory_only_costs_guesses(folder):
