@@ -33,7 +33,7 @@ class Verified:
     rule: str = ""
     """The name of the verifier that judged the tree. Empty for the usual rule."""
     layer_inputs: dict[int, Array] = field(default_factory=dict)
-    """For each of the drafter's `observed_layers`, [1 + nodes, hidden]: what entered it at the root and at each node."""
+    """For each of the drafter's `observed_layers`, [1 + nodes, hidden]: its input at the root and at each node."""
 
     @property
     def logits(self) -> Tensor:
