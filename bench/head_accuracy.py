@@ -37,11 +37,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("heads", metavar="HEAD", nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--input", required=True)
     args = parser.parse_args()
 
     examiner, questions = Examiner(args.heads), read_workload(args.input, turns=1)
-    engine = foredraft.load(args.model, draft=examiner, budget=0, prefix_cache=0)
+    engine = foredraft.load(args.model, dtype=args.dtype, draft=examiner, budget=0, prefix_cache=0)
     requests = [engine.request(question.turns[0], Options(max_new_tokens=128)) for question in questions]
     positions, hits = Counter(), Counter()
     for question, request in zip(questions, engine.run(requests, batch_size=30), strict=True):

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from foredraft.api.engine import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_RECORD_MB = 1000
 
 _LOAD = (
     "model",
@@ -124,7 +123,7 @@ def add_color_option(parser: ArgumentParser) -> None:
 def add_record_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("recording").add_argument
     add("--record", metavar="DIR", type=expanded, help="keep prompts and answers on disk, for `train --recorded`")
-    text = f"the most that they take; the oldest are deleted (default: {_RECORD_MB})"
+    text = "the most that they take; the oldest are deleted (default: as before, or 1000 for a new folder)"
     add("--record-mb", metavar="N", type=positive, help=text)
 
 
@@ -140,7 +139,7 @@ def recording(engine: Engine, args: Namespace) -> Engine:
     if getattr(args, "record", None):
         from foredraft.lab.train.recording import record
 
-        record(engine, args.record, int((args.record_mb or _RECORD_MB) * 1e6))
+        record(engine, args.record, int(args.record_mb * 1e6) if args.record_mb else None)
     return engine
 
 

@@ -84,7 +84,9 @@ def run(args: Namespace) -> None:
         if settings.api_key is None and not re.match(r"http://(127\.|localhost:|\[::1\])", url):
             note("foredraft: there is no API key, so anyone who can reach this address can use the model")
         if args.record:
-            note(f"foredraft: prompts and answers are kept in {args.record}, but for requests with a cache_salt")
+            note(
+                f"foredraft: prompts and answers are kept in {args.record}, except those of requests with a cache_salt"
+            )
         note(f"Serving {settings.name or args.model} at {url}")
 
     if args.ray:

@@ -22,7 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     text("--input", metavar="FILE", help="prompts to answer (default: the model invents them)")
     text("--recorded", metavar="DIR", type=expanded, help="learn from the answers that --record kept, and write none")
     add_format_option(parser)
-    add("--minutes", metavar="N", type=positive, default=30, help="in all, earlier runs included (default: 30)")
+    minutes = "in all, earlier runs included; with --recorded, for each round (default: 30)"
+    add("--minutes", metavar="N", type=positive, default=30, help=minutes)
     add("--max-text-mb", metavar="N", type=positive, default=4000, help="disk for the model's text (default: 4000)")
     add_model_options(parser, device="auto")
 

@@ -13,6 +13,8 @@ import foredraft
 from foredraft.api.engine import Options
 from foredraft.lab.train.batches import shuffled
 from foredraft.lab.train.corpus import read_answers
+from foredraft.lab.train.folder import TrainingFolder
+from foredraft.lab.train.plan import recording_plan
 from foredraft.lab.train.recording import Recording, record
 from tests.cli.running import invoke
 from tests.lab.test_train import SMALL, checks, learnable_model, log, names
@@ -92,12 +94,19 @@ def test_private_and_salted_requests_leave_nothing(model, tmp_path):
 def test_the_oldest_answers_make_way(model, tmp_path):
     engine, texts = recording(model, tmp_path, 48_000), []
     (tmp_path / ".1234abcd.answer-0.safetensors").write_bytes(bytes(20_000))  # from a process that was killed
+    (tmp_path / "my-answer-1.safetensors").touch()
     (tmp_path / "notes.txt").write_text("mine")
     for number in range(12):
         texts.append(engine.generate(f"Number {number}", **LONG).tokens)
         assert sum(path.stat().st_size for path in tmp_path.glob("*.safetensors")) <= 48_000
     assert [answer.tokens[-40:].tolist() for answer in answers(tmp_path)] == texts[-4:]
-    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert (tmp_path / "notes.txt").read_text() == "mine" and (tmp_path / "my-answer-1.safetensors").exists()
+
+
+def test_a_recording_keeps_its_bound_until_it_is_given_another(model, tmp_path):
+    for given, kept in [(25_000, 2), (None, 2), (48_000, 4), (None, 4)]:
+        recording(model, tmp_path, given).generate(["One"] * 5, **LONG)
+        assert len(answers(tmp_path)) == kept
 
 
 @pytest.mark.parametrize("cause", ["more than --record-mb", "No space", "has been deleted"])
@@ -160,6 +169,32 @@ def test_a_head_of_the_models_own_text_goes_on_with_both(capsys, model, tmp_path
     assert invoke(capsys, *arguments, "--recorded", tmp_path / "use").status == 0
     assert sources[:4] == ["answer", "text", "answer", "text"]
     assert not any("seconds_writing" in row for row in log(tmp_path / "head")[len(before) :])
+
+
+def test_each_recording_and_the_models_own_text_have_their_own_turn(capsys, model, tmp_path):
+    def rows_learnt(*flags):
+        before = checks(out)[-1]["trained_rows"] if checkpoint.exists() else 0
+        assert invoke(capsys, "train", "--model", model, "--out", out, *SMALL, *flags).status == 0
+        return checks(out)[-1]["trained_rows"] - before
+
+    out, checkpoint = tmp_path / "head", tmp_path / "head/training/checkpoint.safetensors"
+    use(model, tmp_path / "older", 10)
+    use(model, tmp_path / "newer", 10, seed=1)
+    rounds = [rows_learnt("--recorded", tmp_path / name) for name in ("newer", "older")]
+    assert all(1000 < rows < 4000 for rows in rounds)
+    own = rows_learnt("--max-text-mb", 0.1)
+    assert own >= 8 * sum(len(each.hidden) for each in read_answers(out.glob("training/text-*"))) > 0
+    checkpoint.unlink()
+    assert abs(rows_learnt("--recorded", tmp_path / "older") - rounds[1]) < 500
+
+
+def test_other_processes_keep_to_the_round_that_the_first_began(model, tmp_path):
+    use(model, tmp_path / "use", 5)
+    folder, recorded = TrainingFolder(tmp_path / "head"), Recording(tmp_path / "use")
+    with folder.claimed():
+        first = recording_plan(recorded, folder, None, 60, 2)
+        use(model, tmp_path / "use", 2, seed=1)
+        assert recording_plan(recorded, TrainingFolder(tmp_path / "head", main=False), None, 60, 2) == first
 
 
 def test_learning_goes_on_while_answers_are_deleted(model, tmp_path):

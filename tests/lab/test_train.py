@@ -27,8 +27,8 @@ from foredraft.engine.drafter import NoDrafter
 from foredraft.engine.request import Request
 from foredraft.generators import BeamSearchSequenceGenerator
 from foredraft.lab.train.batches import BATCH_ROWS, batches
-from foredraft.lab.train.corpus import RecordedAnswer, Shard
-from foredraft.lab.train.distil import Distiller
+from foredraft.lab.train.corpus import LARGEST, RecordedAnswer, Shard
+from foredraft.lab.train.distil import Distiller, new_head
 from foredraft.lab.train.recorder import Recorder
 from tests import zoo
 from tests.cli.running import COMMAND, invoke
@@ -142,7 +142,7 @@ def test_it_drafts_with_the_chances_that_it_was_trained_on(trained, tiny_folder,
         for depth, guesses in enumerate(depths if row < 35 else ()):
             if depth and batch.copies[row + depth] in text[size : size + depth + 1] and batch.kinds[row + depth]:
                 break  # the match may lie in the path itself, which a tree doesn't index
-            tokens = [*head.vocabulary.tolist(), *guesses.named[row].tolist()]
+            tokens = [*head.vocabulary.tolist(), *guesses.extra[row].tolist()]
             wanted = {t: p for t, p in zip(tokens, guesses.scores[row].softmax(0).tolist(), strict=False) if p}
             chances = drafter.guess(request, tuple(text[size : size + depth]))
             drafter.finish()
@@ -164,6 +164,14 @@ def test_a_long_answer_is_learnt_in_passages_that_miss_no_row():
         seen = part.places.slots[0][part.places.slots[0] < len(part.places.tokens)]
         assert len(seen) == length and part.places.tokens[seen[-1]] == part.tokens[0]
         assert part.middle.isnan().all() and part.goes_on[:-1].all() and not part.goes_on[-1]
+
+
+def test_a_column_of_the_middle_layer_that_the_text_may_have_clipped_is_not_read(trained, tiny_folder):
+    answers = Shard.load(trained / "training/held-out.safetensors").answers()
+    for answer in answers:
+        answer.middle[:, 0], answer.middle[::2, 1] = LARGEST, -LARGEST
+    gain = new_head(answers, foredraft.load(tiny_folder).backend).middle_gain
+    assert not gain[:2].any() and gain[2:].all()
 
 
 def test_only_a_drafter_that_asks_is_handed_hidden_states(trained, tiny_folder):

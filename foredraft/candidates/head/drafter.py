@@ -24,7 +24,7 @@ _WIDTH = 5  # tokens named at a node
 
 
 class _Root(NamedTuple):
-    """The target's states at the token that gave a request its last one."""
+    """The target's states from which a request's last token was chosen, and the request's length then."""
 
     length: int
     hidden: Array

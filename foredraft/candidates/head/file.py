@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from foredraft.candidates.head.matches import KINDS
-from foredraft.engine.arrays import Array
 from foredraft.engine.backend import Backend, Feed
 from foredraft.engine.capabilities import HasHiddenStates, HasLayerStates, capability
 from foredraft.engine.errors import InputError, UnsupportedModelError
+from foredraft.engine.output import Output
 from foredraft.engine.target import Target
 from foredraft.files.writing import atomic_write
 from foredraft.models.head_cell import FEATURES
@@ -71,10 +71,12 @@ def middle_layer(backend: Backend) -> int | None:
     The last layers work on the next token alone. Before them, the state still tells something of the one after.
     """
     try:
-        layers, size = capability(backend, HasLayerStates).state_shape()
+        layer = 5 * capability(backend, HasLayerStates).state_shape()[0] // 8
+        output = _probe(backend, (layer,))
     except UnsupportedModelError:
         return None
-    return 5 * layers // 8 if size == capability(backend, HasHiddenStates).token_vectors([0]).shape[1] else None
+    assert output.states_array is not None and output.hidden_array is not None
+    return layer if output.states_array.shape[1] == output.hidden_array.shape[1] else None
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ class Identity:
         backend = target.backend
         capability(backend, HasHiddenStates).token_vectors([0], output=True)  # refuses a table that can't be read
         low_bit = str(getattr(backend, "dtype", "")).startswith("int")
-        return cls(target.name, backend.vocab_size, low_bit, [float(f"{x:.4g}") for x in _probe(backend).tolist()])
+        hidden = _probe(backend).hidden_array
+        assert hidden is not None
+        return cls(target.name, backend.vocab_size, low_bit, [float(f"{x:.4g}") for x in hidden[0].tolist()])
 
     @classmethod
     def from_json(cls, fields: Any) -> Identity:
@@ -108,7 +112,7 @@ class Identity:
         return math.dist(self.probe, other.probe) <= tolerance * math.hypot(*self.probe)
 
 
-def _probe(backend: Backend) -> Array:
+def _probe(backend: Backend, layers: tuple[int, ...] = ()) -> Output:
     with backend.lock:
         try:
             cache = backend.open()
@@ -117,11 +121,9 @@ def _probe(backend: Backend) -> Array:
         try:
             tokens = [token % backend.vocab_size for token in _PROBE]
             tokens = [token for token in tokens if token not in backend.undraftable][: backend.context_limit]
-            hidden = backend.forward([Feed(cache, tokens)], hidden=True).hidden_array
+            return backend.forward([Feed(cache, tokens)], hidden=True, layers=layers)
         finally:
             backend.close(cache)
-    assert hidden is not None
-    return hidden[0]
 
 
 @dataclass(frozen=True)

@@ -102,9 +102,9 @@ def add_pointer(
     The last column of `scores` stands for all unnamed tokens, and the shortlist's new columns come just before it.
     For each row and each of `tokens`, `sloped` holds the slope times its score, and `columns` where that score is.
     """
-    pointed, named = strengths + sloped, columns < scores.shape[1] - 1
-    scores = scores.scatter_add(1, columns, F.softplus(pointed - scores.gather(1, columns)) * named)
-    strongest, listed = strengths.masked_fill(named, _NEVER).topk(min(SHORTLIST, len(tokens)))
+    pointed, has_column = strengths + sloped, columns < scores.shape[1] - 1
+    scores = scores.scatter_add(1, columns, F.softplus(pointed - scores.gather(1, columns)) * has_column)
+    strongest, listed = strengths.masked_fill(has_column, _NEVER).topk(min(SHORTLIST, len(tokens)))
     unused = strongest <= _NEVER
     added = pointed.gather(1, listed).masked_fill(unused, _NEVER)
     return torch.cat([scores[:, :-1], added, scores[:, -1:]], 1), tokens[listed].masked_fill(unused, -1)

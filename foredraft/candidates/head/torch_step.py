@@ -26,7 +26,7 @@ class TorchStep:
         arrays = {name: each for name, each in vars(weights).items() if isinstance(each, np.ndarray)}
         tensors: dict[str, Any] = {name: to_torch(array).to(device) for name, array in arrays.items()}
         self._weights = replace(weights, **tensors)
-        self._backend, self._places = backend, {token: place for place, token in enumerate(weights.tokens)}
+        self._backend, self._column_of = backend, {token: column for column, token in enumerate(weights.tokens)}
         self._kinds = torch.arange(len(weights.kinds), device=device)
         row = token_vectors(backend, [0])
         self._no_middle = self._weights.middle_mean[None]
@@ -42,7 +42,7 @@ class TorchStep:
         scores, foreign = self._with_text(scores.cpu(), pointer.cpu(), state, given)
         (best,) = top_tokens((scores * sharpness).softmax(1)[:, :OTHER], most)
         size = len(w.tokens)
-        return state, {w.tokens[place] if place < size else foreign[place - size]: p for place, p in best if p > 0}
+        return state, {w.tokens[at] if at < size else foreign[at - size]: p for at, p in best if p > 0}
 
     def _with_text(self, scores: Tensor, pointer: Tensor, state: Tensor, given: CellInput) -> tuple[Tensor, list[int]]:
         """Add the copied token's bonus and the pointer. Also gives the tokens of the columns after the vocabulary."""
@@ -50,7 +50,9 @@ class TorchStep:
         tokens, size = [*places.tokens.tolist(), given.copy], len(w.tokens)
         vectors = token_vectors(self._backend, tokens, output=True) - w.centre
         by_state = w.gain * (vectors @ (state[0] * w.state_scale + w.state_mean)).cpu() + w.foreign_bias
-        columns = torch.tensor([self._places.get(token, size + (token != given.copy)) for token in tokens])
+        columns = torch.tensor(
+            [self._column_of.get(each, size + (each != given.copy)) for each in tokens], device="cpu"
+        )
         plain = torch.where(columns < size, scores[0, columns], by_state)
         bonus, scores[0, COPY] = scores[0, COPY].clone(), -math.inf
         scores[0, columns[-1]] = plain[-1] + bonus

@@ -17,7 +17,7 @@ def recorded_input(module: nn.Module) -> Iterator[list[Tensor]]:
 
     def record(_: nn.Module, args: tuple[Tensor, ...]) -> None:
         if get_ident() == thread:
-            inputs.append(args[0])
+            inputs.extend(args[:1])
 
     with module.register_forward_pre_hook(record):
         yield inputs

@@ -14,6 +14,7 @@ from transformers import EncoderDecoderCache
 
 from foredraft.engine.backend import Feed
 from foredraft.engine.capabilities import AFTER_LAST_LAYER
+from foredraft.engine.errors import UnsupportedModelError
 from foredraft.kernels.transformers.architectures import UNLIMITED, Architecture
 from foredraft.kernels.transformers.batch import BatchRow, PaddedBatch, group_rows
 from foredraft.kernels.transformers.compat import CACHE
@@ -55,6 +56,8 @@ class PooledRunner(ModelRunner):
                     sources = [caches[index].source for index in group]
                     results = self._run([rows[index] for index in group], sources, hidden)
                 states.update(zip(group, results, strict=True))
+                if not all(each and each[-1].ndim == 3 for each in inputs):  # Gemma 3n's take several streams
+                    raise UnsupportedModelError("this model's layers don't take one state a token; use another drafter")
                 if layers:
                     joined = torch.cat([each[-1].to(self.device, torch.float32) for each in inputs], -1)
                     for index, padded in zip(group, joined, strict=True):

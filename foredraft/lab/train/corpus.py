@@ -17,6 +17,8 @@ from foredraft.engine.errors import InputError
 FORMAT, VERSION = "foredraft-head-corpus", 2
 CHOICES = 8
 """How many of the target's best tokens are kept at each position."""
+LARGEST = 6e4
+"""States are kept in 16 bits, so larger values are clipped to this."""
 
 
 class RecordedAnswer(NamedTuple):

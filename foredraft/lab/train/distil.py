@@ -16,7 +16,7 @@ from foredraft.candidates.head.network import COPY, OTHER, Head, cell
 from foredraft.candidates.head.pointer import add_pointer
 from foredraft.engine.backend import Backend
 from foredraft.lab.train.batches import TrainingBatch
-from foredraft.lab.train.corpus import RecordedAnswer
+from foredraft.lab.train.corpus import LARGEST, RecordedAnswer
 
 DEPTH = 3
 """Steps of its own that a head is trained and judged on (HASS, arXiv 2408.15766)."""
@@ -65,7 +65,8 @@ def new_head(answers: Iterable[RecordedAnswer], backend: Backend) -> Head:
     if middles.rows:
         mean, scale = middles.mean_and_scale()
         head.middle_mean.copy_(mean)
-        head.middle_gain.copy_(1 / scale)
+        # Drafting sees a column unclipped, so one that the text's 16 bits may have clipped is left out.
+        head.middle_gain.copy_((mean.abs() + 4 * scale < LARGEST) / scale)
     return head
 
 
@@ -75,8 +76,8 @@ class Guesses:
 
     rows: Tensor  # [n]
     states: Tensor  # [n, hidden], in standard units
-    scores: Tensor  # [n, vocabulary + named + 1]: its own tokens, the `named` ones, and all others
-    named: Tensor  # [n, named]: the copied token, then the pointer's shortlist. Only those that it lacks have a score
+    scores: Tensor  # [n, vocabulary + extra + 1]: for its vocabulary, for the `extra` tokens, and for all others
+    extra: Tensor  # [n, extra]: the copied token and the pointer's shortlist, in case they are not in the vocabulary
     columns: Tensor  # [n, CHOICES]: where the target's choices are among those
 
 
@@ -90,8 +91,8 @@ class Distiller(nn.Module):
         vectors = self._vectors(head.vocabulary, output=True)
         self._centre = vectors.mean(0)
         self._matrix, self._offsets = head.columns(vectors, self._centre)
-        self._places = torch.full((backend.vocab_size,), len(vectors), device=device)
-        self._places[head.vocabulary] = torch.arange(len(vectors), device=device)
+        self._column_of = torch.full((backend.vocab_size,), len(vectors), device=device)
+        self._column_of[head.vocabulary] = torch.arange(len(vectors), device=device)
 
     def forward(self, batch: TrainingBatch) -> Tensor:
         losses = []
@@ -128,26 +129,26 @@ class Distiller(nn.Module):
             states, copy, gain = outputs[:, :COPY], batch.copies[rows, None], head.log_gain.exp()
             copy_score = (states * copy_matrix[rows]).sum(1, keepdim=True) + copy_offsets[rows, None]
             scores = torch.cat([F.linear(states, self._matrix, self._offsets), copy_score], 1)
-            scores = (scores * gain + head.bias).scatter_add(1, self._places[copy], outputs[:, COPY:OTHER])
+            scores = (scores * gain + head.bias).scatter_add(1, self._column_of[copy], outputs[:, COPY:OTHER])
             foreign = len(self._matrix)  # the column of a copied token that is not in the vocabulary
-            scores[:, foreign:].masked_fill_(self._places[copy] != foreign, -math.inf)
+            scores[:, foreign:].masked_fill_(self._column_of[copy] != foreign, -math.inf)
             scores, listed = add_pointer(
                 torch.cat([scores, outputs[:, OTHER:]], 1),
                 batch.places.strengths(pointer, rows),
-                pointer[:, -1:] * (F.linear(states, *text_columns) * gain + head.bias[self._places[distinct]]),
+                pointer[:, -1:] * (F.linear(states, *text_columns) * gain + head.bias[self._column_of[distinct]]),
                 self._columns(distinct.expand(len(rows), -1), copy),
                 distinct,
             )
-            named = torch.cat([copy, listed], 1)
-            yield (guesses := Guesses(rows, states, scores, named, self._columns(batch.choices[rows], named)))
+            extra = torch.cat([copy, listed], 1)
+            yield (guesses := Guesses(rows, states, scores, extra, self._columns(batch.choices[rows], extra)))
             deeper = go_on(guesses) & batch.goes_on[rows]
             rows, states = rows[deeper] + 1, states[deeper]
 
-    def _columns(self, tokens: Tensor, named: Tensor) -> Tensor:
-        """Where `tokens` [n, any] are among scores for the vocabulary, for `named` [n, some], and for all others."""
-        is_named = F.pad(tokens[:, :, None] == named[:, None], (0, 1), value=True)
-        places = self._places[tokens]
-        return places + (places == len(self._matrix)) * is_named.byte().argmax(2)
+    def _columns(self, tokens: Tensor, extra: Tensor) -> Tensor:
+        """Where `tokens` [n, any] are among scores for the vocabulary, for `extra` [n, some], and for all others."""
+        is_extra = F.pad(tokens[:, :, None] == extra[:, None], (0, 1), value=True)
+        columns = self._column_of[tokens]
+        return columns + (columns == len(self._matrix)) * is_extra.byte().argmax(2)
 
     def _vectors(self, tokens: Tensor, *, output: bool = False) -> Tensor:
         distinct, places = tokens.unique(return_inverse=True)

@@ -31,6 +31,20 @@ class TrainingState:
     """Of training, as against writing."""
     rows: int = 0
     steps: int = 0
+    recorded_seconds: float = 0.0
+    recorded_rows: int = 0
+    """The part of `seconds` and `rows` that was spent in rounds on a recording."""
+
+    def clock(self, recorded: bool) -> tuple[float, int]:
+        """The seconds and the rows spent on recordings, or on the model's own text."""
+        if recorded:
+            return self.recorded_seconds, self.recorded_rows
+        return self.seconds - self.recorded_seconds, self.rows - self.recorded_rows
+
+    def count_step(self, seconds: float, rows: int, recorded: bool) -> None:
+        self.seconds, self.rows, self.steps = self.seconds + seconds, self.rows + rows, self.steps + 1
+        if recorded:
+            self.recorded_seconds, self.recorded_rows = self.recorded_seconds + seconds, self.recorded_rows + rows
 
 
 class TrainingFolder:
@@ -93,9 +107,9 @@ class TrainingFolder:
     def total(self, field: str) -> Any:
         return sum(row.get(field, 0) for row in self._log.rows())
 
-    def last(self, field: str) -> dict[str, Any] | None:
-        """The latest row of the log that has `field`."""
-        return next((row for row in reversed(list(self._log.rows())) if field in row), None)
+    def last(self, field: str, value: Any) -> dict[str, Any] | None:
+        """The latest row of the log with this value in `field`."""
+        return next((row for row in reversed(list(self._log.rows())) if row.get(field) == value), None)
 
     def shards(self) -> list[Path]:
         """The text to learn from, which leaves out `held_out`."""
@@ -110,7 +124,7 @@ class TrainingFolder:
             return
         tensors = {f"head.{name}": tensor for name, tensor in checkpoint.head.state_dict().items()}
         tensors |= {f"{index}.{name}": t for index, state in checkpoint.moments.items() for name, t in state.items()}
-        clock = json.dumps([checkpoint.seconds, checkpoint.rows, checkpoint.steps])
+        clock = json.dumps([checkpoint.seconds, checkpoint.rows, checkpoint.steps, *checkpoint.clock(recorded=True)])
         HeadConfig(target, checkpoint.head.sizes).save(self.out)
         checkpoint.head.save(self.out)
         with atomic_write(self._checkpoint) as temporary:

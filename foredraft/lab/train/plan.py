@@ -24,13 +24,16 @@ class Plan:
     seconds: float
     rows: float
     """It ends when it has taken these rows in each process, or `seconds`."""
+    recorded: bool = False
+    """Whether it is a round on a recording. Those have a clock of their own."""
     seconds_before: float = 0.0
     rows_before: int = 0
-    """The checkpoint's clock when the plan began."""
+    """That clock when the plan began."""
 
     def progress(self, state: TrainingState) -> float:
         """From 0 to 1."""
-        return max((state.seconds - self.seconds_before) / self.seconds, (state.rows - self.rows_before) / self.rows)
+        seconds, rows = state.clock(self.recorded)
+        return max((seconds - self.seconds_before) / self.seconds, (rows - self.rows_before) / self.rows)
 
 
 def own_text_plan(folder: TrainingFolder, seconds: float, processes: int) -> Plan:
@@ -44,22 +47,36 @@ def recording_plan(
 ) -> Plan:
     """Answers that the head hasn't met begin a new round. With none, the last round goes on.
 
-    Every other batch is of the model's own text, if there is some, so that a few answers don't push out all else.
+    The new answers take turns with the older ones and with the model's own text, so that they don't push out all else.
     """
-    held_out, shards = split(recording)
-    last = folder.last("recorded_until")
-    new = [path for path in shards if last is None or path.name > last["recorded_until"]]
-    if new or last is None:
-        clock = [state.seconds, state.rows] if state else [0.0, 0]
-        last = {"recorded_until": shards[-1].name, "recorded_tokens": _rows(new), "clock": clock}
-        folder.note(**last)
-    rows = _MOST_PASSES * max(last["recorded_tokens"], 1) / processes
-    return Plan([text for text in (shards, folder.shards()) if text], held_out, seconds, rows, *last["clock"])
+    name = str(recording.folder.resolve())
+    if folder.main:
+        _begin_round(recording, name, folder, state)
+    noted = folder.last("recording", name)
+    assert noted is not None
+    # A server may have added answers since, but every process must learn from the same ones.
+    held_out, shards = split(recording, until=noted["until"])
+    new, old = ([path for path in shards if (path.name > noted["after"]) == is_new] for is_new in (True, False))
+    texts = [text for text in (new, old, folder.shards()) if text]
+    rows = _MOST_PASSES * max(noted["recorded_tokens"], 1) / processes
+    return Plan(texts, held_out, seconds, rows, True, *noted["clock"])
 
 
-def split(recording: Recording) -> tuple[list[Path], list[Path]]:
-    """The answers to check a head on, and those to learn from. Their names decide, so later runs split them alike."""
-    shards = recording.shards()
+def _begin_round(recording: Recording, name: str, folder: TrainingFolder, state: TrainingState | None) -> None:
+    """Note in the log which answers are new, if any are."""
+    last = folder.last("recording", name) if state else None
+    after, until = last["until"] if last else "", recording.shards()[-1].name
+    if new := [path for path in split(recording, until)[1] if path.name > after]:
+        clock = state.clock(recorded=True) if state else (0.0, 0)
+        folder.note(recording=name, after=after, until=until, recorded_tokens=_rows(new), clock=clock)
+
+
+def split(recording: Recording, until: str | None = None) -> tuple[list[Path], list[Path]]:
+    """The answers to check a head on, and those to learn from. Their names decide, so later runs split them alike.
+
+    `until` is the name of the last answer to take.
+    """
+    shards = [path for path in recording.shards() if until is None or path.name <= until]
     held_out = {path for path in shards if zlib.crc32(path.name.encode()) % _HOLD_OUT_ONE_IN == 0}
     if len(shards) < 2:
         raise InputError(f"{recording.folder} holds {len(shards)} answers, too few to learn from; record some more")

@@ -11,9 +11,7 @@ from foredraft.engine.arrays import to_numpy
 from foredraft.engine.drafter import CandidateGenerator, DrafterWrapper
 from foredraft.engine.request import Request
 from foredraft.engine.step import Verified
-from foredraft.lab.train.corpus import CHOICES, RecordedAnswer
-
-_LARGEST_HALF = 6e4
+from foredraft.lab.train.corpus import CHOICES, LARGEST, RecordedAnswer
 
 _Row = tuple[np.ndarray, ...]  # a token's hidden state, choices, scores and middle state
 
@@ -58,4 +56,4 @@ def _row(entry: Verified, row: int, layer: int | None) -> _Row:
 
 
 def _half(values: np.ndarray) -> np.ndarray:
-    return values.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16)
+    return values.clip(-LARGEST, LARGEST).astype(np.float16)

@@ -7,6 +7,7 @@ import logging
 import os
 from contextlib import suppress
 from dataclasses import asdict
+from operator import index
 from pathlib import Path
 from time import time_ns
 
@@ -19,13 +20,15 @@ from foredraft.lab.train.recorder import Recorder
 
 FORMAT, VERSION = "foredraft-recording", 1
 
+_SHARDS = "answer-[0-9]*.safetensors"
+_FIRST_BOUND = 1000_000_000  # bytes
 _FREED_AT_ONCE = 0.02  # of the bound, so that the folder isn't listed for every answer
 
 
-def record(engine: Engine, folder: Path, most_bytes: int) -> None:
-    """From now on, keep the engine's answers in `folder`."""
+def record(engine: Engine, folder: Path, most_bytes: int | None = None) -> None:
+    """From now on, keep the engine's answers in `folder`. Without `most_bytes`, it keeps the bound that it has."""
     recording, loop = Recording(folder), engine.shared.loop
-    recording.begin(Identity.of(engine.target))
+    most_bytes = recording.begin(Identity.of(engine.target), most_bytes)
     loop.drafter = Recorder(loop.drafter, _Writer(recording, most_bytes).add, middle_layer(engine.backend))
 
 
@@ -35,23 +38,30 @@ class Recording:
     def __init__(self, folder: Path) -> None:
         self.folder, self._about = folder, folder / "recording.json"
 
-    def begin(self, target: Identity) -> None:
+    def begin(self, target: Identity, most_bytes: int | None) -> int:
+        """Make the folder if it is new, and return its bound."""
         if self._about.exists():
-            return self.require_target(target)
+            self.require_target(target)
+            target, bound = self.read_about()
+            if most_bytes in (None, bound):
+                return bound
         if self.folder.is_file():
             raise InputError(f"{self.folder} is a file; give a folder for the recording")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds users' text
+        bound = _FIRST_BOUND if most_bytes is None else most_bytes
+        about = {"format": FORMAT, "version": VERSION, "target": asdict(target), "most_bytes": bound}
         with atomic_write(self._about) as temporary:
-            temporary.write_text(json.dumps({"format": FORMAT, "version": VERSION, "target": asdict(target)}) + "\n")
+            temporary.write_text(json.dumps(about) + "\n")
+        return bound
 
-    def target(self) -> Identity:
-        """The model whose answers these are."""
+    def read_about(self) -> tuple[Identity, int]:
+        """The model whose answers these are, and the most bytes that they may take."""
         if not self._about.is_file():
             raise InputError(f"{self.folder} holds no recording; make one with --record on chat, generate or serve")
         try:
             about = json.loads(self._about.read_bytes())
             if about["format"] == FORMAT and about["version"] == VERSION:
-                return Identity.from_json(about["target"])
+                return Identity.from_json(about["target"]), index(about["most_bytes"])
             newer = about["format"] == FORMAT
         except (KeyError, TypeError, ValueError, RecursionError):
             newer = False
@@ -60,7 +70,7 @@ class Recording:
         raise InputError(f"{self._about} is damaged or not Foredraft's; restore it, or choose another folder")
 
     def require_target(self, target: Identity) -> None:
-        if not (recorded := self.target()).matches(target):
+        if not (recorded := self.read_about()[0]).matches(target):
             raise InputError(
                 f"{self.folder} holds the answers of the model {recorded.name!r}, and this one has other weights; "
                 "give each model a folder of its own"
@@ -68,15 +78,17 @@ class Recording:
 
     def shards(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.folder.glob("answer-*.safetensors"))
+        return sorted(self.folder.glob(_SHARDS))
 
     def new_shard(self) -> Path:
         return self.folder / f"answer-{time_ns():020}-{os.urandom(4).hex()}.safetensors"
 
     def shrink(self, most_bytes: int) -> None:
         """Delete the oldest answers until the others fit."""
-        total, files = 0, self.folder.glob("*answer-*.safetensors")  # with those that a kill left half written
-        for path in sorted(files, key=lambda path: path.name.rpartition("answer-")[2], reverse=True):
+        total, half_written = 0, self.folder.glob(f".????????.{_SHARDS}")  # by a process that was killed
+        for path in sorted(
+            [*self.shards(), *half_written], key=lambda path: path.name.rpartition("answer-")[2], reverse=True
+        ):
             with suppress(FileNotFoundError):  # another process has deleted it
                 if (total := total + path.stat().st_size) > most_bytes:
                     path.unlink()

@@ -43,7 +43,7 @@ def train(
     With `recorded`, the head learns from that recording, and the model writes nothing.
     """
     if recording := recorded and Recording(recorded):  # refuse a wrong folder before the model is loaded
-        recording.target(), split(recording)
+        recording.read_about(), split(recording)
     chosen = _device(options)
     accelerator = Accelerator(cpu=chosen == torch.device("cpu"), device_placement=False, mixed_precision="no")
     device, first = chosen or find_device(accelerator.device), accelerator.is_main_process

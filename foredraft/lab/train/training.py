@@ -41,7 +41,7 @@ def train_head(
     At each checkpoint, `report` is given the seconds so far and that acceptance.
     """
     state = state or TrainingState(new_head(read_answers(chain(*plan.texts)), backend), {})
-    held_out = list(batches(read_answers(plan.held_out)))
+    held_out = list(read_answers(plan.held_out))
     rng = random.Random(state.steps * accelerator.num_processes + accelerator.process_index)
     distiller = Distiller(state.head, backend, device, rng.getrandbits(32))
     optimiser = _optimiser(state)
@@ -56,7 +56,7 @@ def train_head(
         return float(accelerator.reduce(torch.tensor(ours, device=device), "mean"))
 
     def check() -> list[float]:
-        acceptance = distiller.acceptance(held_out)
+        acceptance = distiller.acceptance(batches(held_out))
         state.moments = optimiser.state_dict()["state"]
         folder.save(state, target)
         folder.note(trained_seconds=round(state.seconds, 3), trained_rows=state.rows, acceptance=acceptance)
@@ -67,7 +67,7 @@ def train_head(
     done, texts, written = progress(), cycle([shuffled(shards, rng) for shards in plan.texts]), bar.n
     if done >= 1:
         folder.save(state, target)  # the head's files may be lost, and `auto` takes the head saved last
-        return distiller.acceptance(held_out)
+        return distiller.acceptance(batches(held_out))
     acceptance = check()
     checked, saved, clock = done, state.seconds, monotonic()
     while done < 1:
@@ -81,9 +81,8 @@ def train_head(
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
-        state.seconds, clock = state.seconds + monotonic() - clock, monotonic()
-        state.rows, state.steps = state.rows + len(batch.tokens), state.steps + 1
-        done = progress()
+        state.count_step(monotonic() - clock, len(batch.tokens), plan.recorded)
+        clock, done = monotonic(), progress()
         bar.update(written + min(done, 1) * (bar.total - written) - bar.n)
         if done >= min(checked + 1 / _CHECKS, 1) or state.seconds > saved + _MOST_SECONDS_UNSAVED:
             acceptance, checked, saved = check(), done, state.seconds

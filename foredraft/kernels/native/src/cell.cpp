@@ -22,8 +22,8 @@ float log_sum(float a, float b) { return std::max(a, b) + std::log(1 + std::exp(
 
 }  // namespace
 
-Cell::Cell(Matrices given, std::vector<int64_t> named, std::vector<float> values, float gain, float foreign_bias)
-    : matrices(std::move(given)), tokens(std::move(named)), vectors(std::move(values)), gain(gain),
+Cell::Cell(Matrices given, std::vector<int64_t> vocabulary, std::vector<float> values, float gain, float foreign_bias)
+    : matrices(std::move(given)), tokens(std::move(vocabulary)), vectors(std::move(values)), gain(gain),
       foreign_bias(foreign_bias), hidden(matrices.mix->outputs() - 2) {
     require(hidden > 0 && matrices.middle->outputs() == hidden + 2 && matrices.down->outputs() == hidden + 2 + POINTER_OUTPUTS &&
                 matrices.output->outputs() == int64_t(tokens.size()),
@@ -65,7 +65,7 @@ int Cell::step(const Model& model, const Step& given, float* next, int64_t state
     return count;
 }
 
-// The next state, the copied token's bonus, the score of all unnamed tokens, and the pointer's outputs.
+// The next state, the copied token's bonus, the score of all other tokens, and the pointer's outputs.
 std::vector<float> Cell::advance(const Model& model, const Step& given) const {
     std::vector<float> in(3 * hidden);
     model.token_vectors(false, {given.text.back(), given.copy}, in.data() + hidden, 2 * hidden);
@@ -100,22 +100,22 @@ Cell::Scores Cell::score(const Model& model, const Step& given, const std::vecto
     matrices.output->apply(outputs.data(), hidden, scores.values.data(), size);
     for (size_t i = 0; i < size; i++) scores.values[i] += vector(OFFSETS)[i];
 
-    std::vector<Pointed> named, unnamed;
+    std::vector<Pointed> scored, shortlist;  // the tokens of the text that have a score anyway, and the rest
     for (const Pointed& each : point(given.text, given.answer_start, pointer))
-        (column(each.token) >= 0 || each.token == given.copy ? named : unnamed).push_back(each);
-    const auto shortlist_end = unnamed.begin() + std::min<size_t>(POINTER_SHORTLIST, unnamed.size());
-    std::partial_sort(unnamed.begin(), shortlist_end, unnamed.end(), [](auto& a, auto& b) { return a.strength > b.strength; });
-    unnamed.erase(shortlist_end, unnamed.end());
-    for (const Pointed& each : unnamed) scores.foreign.push_back(each.token);
+        (column(each.token) >= 0 || each.token == given.copy ? scored : shortlist).push_back(each);
+    const auto shortlist_end = shortlist.begin() + std::min<size_t>(POINTER_SHORTLIST, shortlist.size());
+    std::partial_sort(shortlist.begin(), shortlist_end, shortlist.end(), [](auto& a, auto& b) { return a.strength > b.strength; });
+    shortlist.erase(shortlist_end, shortlist.end());
+    for (const Pointed& each : shortlist) scores.foreign.push_back(each.token);
     if (column(given.copy) < 0) scores.foreign.push_back(given.copy);
     for (float each : foreign_scores(model, scores.foreign, outputs.data())) scores.values.push_back(each);
 
     const float slope = pointer[POINTER_FEATURES];
-    for (size_t i = 0; i < unnamed.size(); i++) scores.values[size + i] = unnamed[i].strength + slope * scores.values[size + i];
+    for (size_t i = 0; i < shortlist.size(); i++) scores.values[size + i] = shortlist[i].strength + slope * scores.values[size + i];
     float& copied = column(given.copy) < 0 ? scores.values.back() : scores.values[column(given.copy)];
     const float without_bonus = copied;
     copied += bonus;
-    for (const auto& [token, strength] : named) {
+    for (const auto& [token, strength] : scored) {
         float& value = token == given.copy ? copied : scores.values[column(token)];
         value = log_sum(value, strength + slope * (token == given.copy ? without_bonus : value));
     }

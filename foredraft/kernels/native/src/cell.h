@@ -32,7 +32,7 @@ class Cell {
     };
 
     const float* vector(int which) const { return vectors.data() + int64_t(which) * hidden; }
-    // Of a token among its own, or -1.
+    // Where a token is in `tokens`, or -1.
     int column(int64_t token) const { return uint64_t(token) < columns.size() ? columns[token] : -1; }
     std::vector<float> advance(const Model& model, const Step& given) const;
     Scores score(const Model& model, const Step& given, const std::vector<float>& outputs) const;

@@ -12,5 +12,5 @@ struct Pointed {
     float strength;  // the log of the sum of exp(weights . features) over the token's places
 };
 
-// Each distinct token of a text that is not empty, but for those whose strength is not a finite number.
+// Each distinct token of `text`, which must not be empty. A token whose strength is not finite is left out.
 std::vector<Pointed> point(const std::vector<int64_t>& text, int64_t answer_start, const float* weights);
