@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from foredraft.candidates.head.drafter import HeadDrafter
 from foredraft.candidates.head.finding import head_drafter, registered_head
 from foredraft.candidates.merged import MergedDrafter
 from foredraft.candidates.mtp import MtpDrafter
@@ -43,14 +44,17 @@ class AutoDrafter(MergedDrafter):
             raise InputError(f"head must be a folder, or false for no head, not {head!r}")
         named = [] if isinstance(head, bool) else [head_drafter(head)]
         self._for_any_target = [SuffixDrafter(), _AutoRecycle(table), *named]
-        self.max_copy_mb, self._find_head = max_copy_mb, head is True
+        self.max_copy_mb, self._find_head, self._table = max_copy_mb, head is True, table
         super().__init__(self._for_any_target)
 
     def bind(self, target: Target) -> None:
         self.set_members(self._for_any_target)
         super().bind(target)
         found = registered_head(target) if self._find_head else None, self._int4_copy(target)
-        self.set_members([*self.members, *filter(None, found)], target.backend.vocab_size)
+        members = [*self.members, *filter(None, found)]
+        if self._table is None and _head_fills_the_tree(members, target):
+            members = [member for member in members if not isinstance(member, RecycleDrafter)]
+        self.set_members(members, target.backend.vocab_size)
         if not self.wants_layers and (mtp := self._mtp(target)):  # an EAGLE-3 head reads other layers
             self.set_members([*self.members, mtp], target.backend.vocab_size)
 
@@ -77,6 +81,12 @@ class AutoDrafter(MergedDrafter):
         except UnsupportedModelError as error:
             logging.getLogger("foredraft").info("auto drafts without an int4 copy: %s", error)
             return None
+
+
+def _head_fills_the_tree(members: Sequence[CandidateGenerator], target: Target) -> bool:
+    """At four bits only a few nodes repay their rows. Beside a trained head, `recycle` then only takes time."""
+    four_bits = isinstance(target.backend, HasLowBitCopy) and target.backend.dtype == "int4"
+    return four_bits and any(isinstance(member, HeadDrafter) for member in members)
 
 
 class _AutoRecycle(RecycleDrafter):

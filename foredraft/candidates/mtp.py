@@ -67,12 +67,13 @@ class MtpDrafter(FeatureDrafter):
         """Loads the layer, in one piece."""
         if self._state != "waiting":
             return
+        failures: tuple[type[BaseException], ...] = (OSError, ForedraftError, *memory_errors())
         try:
             layers = self._target.draft_layers(self._weights, self.dtype)
             self._fusion = layers.linear(self._weights.fusion(), dtype="auto" if self.dtype == "auto" else "int8")
             self.backend = FeatureNetwork(layers, self._fuse)
             self._state = "loaded"
-        except (OSError, ForedraftError, *memory_errors()) as error:
+        except failures as error:
             logging.getLogger("foredraft").warning("drafting goes on without the model's MTP layer: %s", error)
             self._state = "failed"
         early, self._early = self._early, []

@@ -74,7 +74,7 @@ WIDE_TREE = 8
 
 # Where a guesser that costs time per node is asked
 
-NODE_GAIN = 0.07
+NODE_GAIN = 0.12
 """The share by which asking at a certain node raises a step's tokens. The call must take less of the step's time."""
 BEST_CHILD = 0.4
 """The usual chance of a node's best child. There is no use in asking where even that would not be verified."""

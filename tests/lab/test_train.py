@@ -202,6 +202,14 @@ def test_auto_takes_up_a_trained_head_for_its_model_alone(capsys, head, tiny_fol
     assert "head" not in names(foredraft.load(tiny_folder)) and list(heads_folder.iterdir())
 
 
+def test_at_four_bits_a_head_takes_the_place_of_recycle_unless_a_table_is_asked_for(trained, tiny_folder):
+    def members(dtype, more=""):
+        return names(foredraft.load(tiny_folder, dtype=dtype, draft=f"auto[head={trained}{more}]"))
+
+    assert members("int4") == ["suffix", "head"]
+    assert members("int8") == members("int4", ",table=true") == ["suffix", "recycle", "head"]
+
+
 def test_a_head_for_another_model_is_refused(capsys, head, tiny_folder, other_model):
     with pytest.raises(foredraft.InputError, match=f"is for the model '{tiny_folder}'.*has other weights"):
         foredraft.load(other_model, draft=f"head:{head}")

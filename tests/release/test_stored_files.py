@@ -75,7 +75,7 @@ def test_a_head_drafts_without_its_training_folder(spec):
 def test_a_head_of_version_1_has_an_idle_pointer_and_reads_no_middle_layer():
     engine = foredraft.load("llama", draft="head:head", backend="static")
     weights = load_weights(Path("head"), HeadConfig.load(Path("head")))
-    without = weights | {"pointer_bias": weights["pointer_bias"] - 1000 * (np.arange(FEATURES + 1) == 0)}
+    without = weights | {"pointer_bias": np.array([-1000] + [0] * FEATURES, np.float32)}
     given = CellInput(torch.ones(1, len(weights["state_mean"])), False, None, array("q", GREEDY * 20), 0, GREEDY[0], 3)
     idle, absent = (cell_step(each, engine.backend)(given, 1.0, 3)[1] for each in (weights, without))
     assert idle == pytest.approx(absent, rel=2e-3) and engine.drafter.observed_layers == ()

@@ -35,7 +35,7 @@ class NativeCell:
         weakref.finalize(self, self._library.fd_free, self._key)
 
     def __call__(self, given: CellInput, sharpness: float, most: int) -> tuple[Any, dict[int, float]]:
-        state = given.state if given.own else to_numpy(given.state)
+        state: Any = given.state if given.own else to_numpy(given.state)
         middle = None if given.middle is None else to_numpy(given.middle)
         address, size = state.buffer_info() if given.own else floats(state)
         if middle is not None and middle.size != size:
