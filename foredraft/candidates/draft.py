@@ -13,7 +13,7 @@ from foredraft.engine.drafter import fault
 from foredraft.engine.guesser import Chances, Guesser, Path
 from foredraft.engine.request import Request
 from foredraft.engine.tree import ROOT, Tree
-from foredraft.engine.tuning import FAINT, FIRST_NODES_FLOOR, NETWORK_SHARE, OVERRULED
+from foredraft.engine.tuning import FAINT, FIRST_NODES_FLOOR, NETWORK_SHARE, OVERRULED, SURE_TABLE
 
 Guess = tuple[float, int, str]
 """A chance, its token, and the name of the guesser to credit."""
@@ -88,7 +88,7 @@ class Draft:
     def guesses(self, path: Path, prob: float = -1.0) -> list[Guess]:
         """What may follow a path that has the chance `prob`. If that isn't given, no network is asked."""
         for network, time, floor in self._networks:
-            if prob >= floor and (time, path) not in self._answered:
+            if prob >= floor and (time, path) not in self._answered and not self._is_settled(path):
                 self._ask_network(network, time, path)
         guesses = self._guesses.get(path)
         if guesses is None:
@@ -115,6 +115,11 @@ class Draft:
         self._guesses.pop(path, None)
         for _, time, _ in self._networks:
             self._answered.add((time, path))
+
+    def _is_settled(self, path: Path) -> bool:
+        """Whether calls are paid for in time, and the tables are too sure here for one to be worth it."""
+        timed = self._allowance.cost is not None
+        return timed and any(claim >= SURE_TABLE for claim, _, _ in self._claims_at(path).values())
 
     def _ask_network(self, network: Guesser, time: CallTime, path: Path) -> None:
         """Average a network's answer with the claims so far."""

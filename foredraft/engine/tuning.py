@@ -76,6 +76,8 @@ WIDE_TREE = 8
 
 NODE_GAIN = 0.12
 """The share by which asking at a certain node raises a step's tokens. The call must take less of the step's time."""
+SURE_TABLE = 0.6
+"""Where a table is this sure of a token, a network mostly agrees, so a measured budget doesn't pay for the call."""
 BEST_CHILD = 0.4
 """The usual chance of a node's best child. There is no use in asking where even that would not be verified."""
 

@@ -81,4 +81,4 @@ class HasFusedCell(Protocol):
     """A backend's capability; see `engine/capabilities.py` for the others."""
 
     def fused_cell(self, weights: CellWeights) -> CellStep:
-        """The head's step on this backend's own kernels, which may round its weights to 8 bits."""
+        """The head's step on this backend's own kernels, which may round its weights to 8 or 4 bits."""

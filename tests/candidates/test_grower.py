@@ -73,6 +73,13 @@ def test_a_network_is_not_asked_where_its_guess_would_not_be_verified():
     assert tree.tokens == [2, 3] and network.asked == [(), (2,)]
 
 
+@pytest.mark.parametrize(("cost", "asked"), [(lambda nodes: 1e9, [(2,)]), (None, [(), (2,)])])
+def test_a_timed_network_is_not_asked_where_a_table_is_sure(cost, asked):
+    table, network = Table({1: {2: 0.9}, 2: {3: 0.4}}), Table({2: {4: 0.9}}, "node")
+    assert propose(MergedDrafter([table, network]), Allowance(2, cost=cost)).tokens == [2, 4]
+    assert network.asked == asked
+
+
 @pytest.mark.parametrize("per", PER)
 def test_a_member_that_raises_is_named_and_all_are_finished(per):
     class Broken(Table):

@@ -7,6 +7,7 @@ import os
 import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -351,7 +352,8 @@ class NativeBackend(SpecBackend):
         return NativeLinear(weight, gated, available_isas().index(self.isa), self.threads, dtype)
 
     def fused_cell(self, weights: CellWeights) -> CellStep:
-        return NativeCell(weights, self.linear, self._model)
+        dtype = "int4" if self.dtype == "int4" else "int8"  # a call takes the time to read its weights
+        return NativeCell(weights, partial(self.linear, dtype=dtype), self._model)
 
     def _cache_shapes(self, length: int) -> list[tuple[int, int, int]]:
         return [

@@ -1,4 +1,4 @@
-"""A draft head on the library's kernels, in int8 (`src/cell.h`)."""
+"""A draft head on the library's kernels (`src/cell.h`)."""
 
 from __future__ import annotations
 

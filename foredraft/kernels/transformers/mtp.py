@@ -57,7 +57,7 @@ class MtpModules:
         self._head = token_table(target, output=True)[:vocab_size]
         self._config = _one_layer(config, len(self._head))
         block = (checkpoint.config.get("quantization_config") or {}).get("weight_block_size")
-        self._block, self._tensors = block, tensors
+        self._block, self._tensors = block or (), tensors
         self._sources = _sources(self._empty_model(), self._stored.layer)
         for tensor in (*self._stored.inputs.values(), *(each for parts in self._sources.values() for each in parts)):
             self._check_format(tensor)
@@ -91,7 +91,7 @@ class MtpModules:
         if tensor.format not in _DTYPES:
             raise UnsupportedModelError(f"its MTP layer's {tensor.name} has weights of type {tensor.format}")
         if tensor.format == "F8_E4M3":
-            scales, block = self._tensors.get(tensor.name + _SCALES), self._block or ()
+            scales, block = self._tensors.get(tensor.name + _SCALES), self._block
             blocks = tuple(-(-size // step) for size, step in zip(tensor.shape, block, strict=False))
             if scales is None or scales.format != "F32" or len(blocks) != 2 or scales.shape != blocks:
                 raise UnsupportedModelError(
