@@ -8,8 +8,8 @@ import foredraft
 from foredraft import InputError
 from foredraft.dropin.model_state import state_of
 from tests.candidates.appended_mtp import from_pretrained, write_folder
-from tests.candidates.head.oracles import randomise
 from tests.candidates.published.dflash import SIZES
+from tests.candidates.published.oracles import randomise
 from tests.candidates.test_mtp import Mtp, in_safetensors
 from tests.dropin.oracle import inputs, plain
 from tests.support import family_model, tiny_llama

@@ -6,8 +6,8 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding, rotate_half
 
 from foredraft.candidates.published.dflash import DFlashDrafter
-from tests.candidates.head.oracles import states_entering
 from tests.candidates.published.eagle3 import target
+from tests.candidates.published.oracles import states_entering
 from tests.candidates.published.watching import OffersTheTruth
 
 SIZES = {

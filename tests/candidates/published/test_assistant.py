@@ -23,7 +23,7 @@ from foredraft.engine.selector import IndependentSelector
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
 from foredraft.kernels.transformers.backend import TransformersBackend
-from tests.candidates.head.oracles import randomise
+from tests.candidates.published.oracles import randomise
 from tests.candidates.published.test_eagle3 import run
 from tests.candidates.published.watching import OffersTheTruth
 from tests.support import family_model, randomise_vectors

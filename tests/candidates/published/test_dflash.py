@@ -18,9 +18,9 @@ from foredraft.engine.sampler import Sampling
 from foredraft.engine.selector import IndependentSelector
 from foredraft.kernels.native.backend import NativeBackend
 from foredraft.kernels.static.backend import StaticBackend
-from tests.candidates.head.oracles import randomise, states_entering
 from tests.candidates.published.dflash import CONFIG, LAYERS, SIZES, WINDOW, Watched, block_logits, random_weights
 from tests.candidates.published.eagle3 import save, target
+from tests.candidates.published.oracles import randomise, states_entering
 from tests.candidates.published.test_eagle3 import BACKENDS, PROMPTS, plain, run
 from tests.support import tiny_llama
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from foredraft.kernels.native.backend import NativeBackend
-from tests.candidates.head.oracles import layer_config, randomise, randomised, states_entering
 from tests.candidates.published.dflash import CONFIG, LAYERS, WINDOW, Watched
 from tests.candidates.published.eagle3 import target
+from tests.candidates.published.oracles import layer_config, randomise, randomised, states_entering
 from tests.candidates.published.test_eagle3 import PROMPTS, plain, run
 
 pytestmark = pytest.mark.slow

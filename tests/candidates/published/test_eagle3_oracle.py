@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from foredraft.kernels.native.backend import NativeBackend
-from tests.candidates.head.oracles import layer_config, randomised, states_entering
 from tests.candidates.published.eagle3 import target
+from tests.candidates.published.oracles import layer_config, randomised, states_entering
 from tests.candidates.published.test_eagle3 import PROMPTS, Watched, plain, run
 
 pytestmark = pytest.mark.slow
