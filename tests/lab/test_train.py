@@ -450,6 +450,7 @@ def test_a_run_that_is_killed_while_writing_and_while_learning_finishes(capsys, 
 def test_two_processes_train_one_head(tiny_folder, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     arguments = ["-m", "foredraft", "train", "--model", tiny_folder, "--out", tmp_path, "--device", "cpu", *SMALL]
+    arguments += ["--max-text-mb", "1"]  # a shard is half as large with two writers, and so is the held-out text
     done = subprocess.run([*launch, *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and done.stdout.count("The head is in") == 1, done.stderr
     assert {path.stem[-1] for path in tmp_path.glob("training/text-*")} == {"0", "1"}
