@@ -68,7 +68,7 @@ class Sizes:
 def middle_layer(backend: Backend) -> int | None:
     """The layer whose input a head reads, or None if the backend doesn't show it. Stored heads rely on this choice.
 
-    The last layers work on the next token alone. Before them, the state still tells something of the one after.
+    A head that reads it beside the final state guesses better than one that reads the final state alone.
     """
     try:
         layer = 5 * capability(backend, HasLayerStates).state_shape()[0] // 8

@@ -28,6 +28,17 @@ def few_blocks(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def one_order_of_sums(monkeypatch):
+    """The interpreter's `tl.dot` is `np.matmul`, whose BLAS on some CPUs sums a row in an order that depends on its
+    place in the tile. That would be blamed on our kernels."""
+
+    def matmul(a, b, dtype):
+        return (a.astype(dtype)[..., None] * b.astype(dtype)[..., None, :, :]).sum(-2)
+
+    monkeypatch.setattr(np, "matmul", matmul)
+
+
 @pytest.mark.parametrize("tiling", TILINGS)
 def test_a_matrix_in_parts_is_one_launch_and_rows_are_apart(tiling):
     x, parts = torch.randn(37, 100), [Linear(torch.randn(size, 100), torch.randn(size)) for size in (70, 1, 33)]
