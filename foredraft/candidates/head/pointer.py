@@ -18,7 +18,7 @@ from foredraft.candidates.head.matches import LENGTHS, LONGEST
 from foredraft.models.head_cell import FEATURES, SHORTLIST
 
 FIRST_WEIGHTS = (0.0, 2.0, 0.5, 0.4, 0.0, 0.3, 0.5, 0.4, 0.4, 0.3, -0.4, -0.4, 0.3, 0.7)
-"""Where training starts: a weight for each feature, and the slope. Heads end near these."""
+"""Where training starts: a weight for each feature, and the slope."""
 
 # Stored heads were trained on these numbers.
 _RECENT, _FADING, _NEAR = 16, 0.8, 12
