@@ -74,12 +74,13 @@ template <int ROWS, class Cursor> INLINE void add_blocks(Floats* totals, Cursor&
 }
 
 // A few rows are bound by memory, so their tile unpacks the weights in its registers, as they arrive.
-template <class Packed, int ROWS> NOINLINE void multiply_few_rows(const Product& p, int panel) {
+template <class Packed, int ROWS> NOINLINE void multiply_few_rows(const Product& p, int first_row, int panel) {
+    const int blocks = blocks_of(p.matrix.inputs);
     Packed weights(p.matrix, panel, 0);
     Floats sums[2 * ROWS];
     UNROLL for (Floats& sum : sums) sum = Floats{};
-    add_blocks<ROWS>(sums, weights, static_cast<const RoundedBlock*>(p.input.rounded), blocks_of(p.matrix.inputs));
-    finish_panel(p, 0, ROWS, panel, sums, 2);
+    add_blocks<ROWS>(sums, weights, static_cast<const RoundedBlock*>(p.input.rounded) + first_row * blocks, blocks);
+    finish_panel(p, first_row, ROWS, panel, sums, 2);
 }
 
 // A block of a panel, ready for dot products.
@@ -185,11 +186,19 @@ NOINLINE void multiply_many_rows(const Product& p, Span panels, ChunkKernels ker
         for (int panel = panels.first; panel < panels.end; panel++) multiply_band(p, tiles, bands[band], panel, kernels);
 }
 
+// The most rows whose tiles each unpack the weights for themselves. Where unpacked weights allow no larger tile, storing
+// a chunk costs as much as unpacking it four times, unless its levels must be joined from two planes of bits.
+template <class Packed> constexpr int FEW_ROWS = PACKED_ROWS == UNPACKED_ROWS && Packed::Levels::PLANES == 1 ? 4 * PACKED_ROWS : PACKED_ROWS;
+
 template <class Packed> void multiply_integer_panels(const Product& p, Span panels) {
     static_assert(PACKED_ROWS <= UNPACKED_ROWS, "a few rows must be rounded as one tile");
-    if (p.rows > PACKED_ROWS) return multiply_many_rows(p, panels, {Packed::OFFSET, unpack_blocks<Packed>, add_chunk<CursorFor<Packed>>});
+    if (p.rows > FEW_ROWS<Packed>) return multiply_many_rows(p, panels, {Packed::OFFSET, unpack_blocks<Packed>, add_chunk<CursorFor<Packed>>});
+    const Tiles tiles(p.rows, UNPACKED_ROWS);
     for (int panel = panels.first; panel < panels.end; panel++)
-        with_count<PACKED_ROWS>(p.rows, [&](auto rows) { multiply_few_rows<Packed, rows.value>(p, panel); });
+        for (int tile = 0; tile < tiles.count; tile++) {
+            const Span span = tiles[tile];
+            with_count<PACKED_ROWS>(span.end - span.first, [&](auto rows) { multiply_few_rows<Packed, rows.value>(p, span.first, panel); });
+        }
 }
 
 void multiply_integers(Team& team, const Product& p) {

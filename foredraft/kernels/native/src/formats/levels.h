@@ -3,7 +3,7 @@
 // A step is four inputs in a row. Its levels are the four bytes of a lane, which is what a dot product instruction takes.
 // A struct of levels has:
 //
-//   BITS                                that a level takes in a panel
+//   BITS, PLANES                        the bits that a level takes in a panel, and the planes that they are split over
 //   DOT_BITS, OFFSET                    `at` gives each level plus OFFSET, as a number of at most DOT_BITS bits
 //   at(words, step, vector)             the levels of one step, for one vector of columns
 //   store(words, vector, steps)         packs a block from its eight steps, whose bytes are numbers of BITS bits
@@ -39,7 +39,7 @@ template <int WIDTH, int ZERO> struct EvenLevels {
     static constexpr bool MADE_SIGNED = WIDTH == 8 && SIGNED_LEVELS;
     static constexpr int STORED_OFFSET = ZERO, OFFSET = MADE_SIGNED ? 0 : ZERO;
 
-    static constexpr int LOW = WIDTH == 8 ? 8 : WIDTH >= 4 ? 4 : 2, HIGH = WIDTH - LOW;
+    static constexpr int LOW = WIDTH == 8 ? 8 : WIDTH >= 4 ? 4 : 2, HIGH = WIDTH - LOW, PLANES = HIGH ? 2 : 1;
     static constexpr int LOW_BYTES = LOW * 2 * VECTOR_BYTES;
 
     explicit EvenLevels(const Format&) {}
@@ -58,7 +58,7 @@ template <int WIDTH, int ZERO> struct EvenLevels {
 
 // Four-bit indexes into the format's table of levels, which are signed numbers of WIDTH bits.
 template <int WIDTH> struct TableLevels {
-    static constexpr int BITS = 4, DOT_BITS = WIDTH;
+    static constexpr int BITS = 4, PLANES = 1, DOT_BITS = WIDTH;
     static constexpr int OFFSET = WIDTH == 8 && SIGNED_LEVELS ? 0 : 1 << (WIDTH - 1);
 
     explicit TableLevels(const Format& format) {
