@@ -2,8 +2,6 @@
 // weights; integer_tiles.h has the tiles for the others.
 #pragma once
 
-constexpr int64_t LOOKAHEAD = 4096;  // bytes between a weight's prefetch and its use
-
 // Blocks that are summed on their own before they join the total. In one long sum, a single huge
 // activation would cost every later term its low bits.
 constexpr int STRETCH = 4;
@@ -83,7 +81,7 @@ NOINLINE void multiply_float_tile(const Product& p, int first_row, int panel, Pr
     const int64_t panel_bytes = p.matrix.panel_bytes, stride = p.input.stride;
     const uint8_t* weights = p.matrix.data + panel * panel_bytes;
     const int blocks = blocks_of(p.matrix.inputs);
-    const int turn = blocks - int(LOOKAHEAD / PANEL_BLOCK_BYTES<F>);
+    const int turn = blocks - WIDE_LOOKAHEAD / PANEL_BLOCK_BYTES<F>;
     Floats totals[ROWS][2 * PANELS];
     for (int block = 0; block < blocks;) {
         Floats sums[ROWS][2 * PANELS];
@@ -112,16 +110,16 @@ template <class F> void multiply_float_panels(const Product& p, Span panels) {
     const int64_t lead = tiles.count == 1 ? LOOKAHEAD : m.panel_bytes;
     const int64_t share = m.panel_bytes / tiles.count, pace = (63 + tiles.count) / tiles.count;
     for (int panel = panels.first; panel < panels.end; panel++) {
-        const uintptr_t coming = reinterpret_cast<uintptr_t>(m.data) + panel * m.panel_bytes + lead;
+        const uintptr_t start = reinterpret_cast<uintptr_t>(m.data) + panel * m.panel_bytes;
         // A row or two make too few chains of additions to fill the pipeline; a second panel doubles them.
         if (p.rows <= WIDE_ROWS && panel + 1 < panels.end) {
-            with_count<WIDE_ROWS>(p.rows, [&](auto rows) { multiply_float_tile<F, rows.value, 2>(p, 0, panel, {coming, pace}); });
+            with_count<WIDE_ROWS>(p.rows, [&](auto rows) { multiply_float_tile<F, rows.value, 2>(p, 0, panel, {start + WIDE_LOOKAHEAD, pace}); });
             panel++;
             continue;
         }
         for (int tile = 0; tile < tiles.count; tile++)
             with_count<TILE_ROWS>(tiles[tile].end - tiles[tile].first, [&](auto rows) {
-                multiply_float_tile<F, rows.value, 1>(p, tiles[tile].first, panel, {coming + tile * share, pace});
+                multiply_float_tile<F, rows.value, 1>(p, tiles[tile].first, panel, {start + lead + tile * share, pace});
             });
     }
 }

@@ -5,6 +5,7 @@
 //   LANES, REGISTERS             the floats in a vector, and the vector registers
 //   TILE_ROWS, WIDE_ROWS         the most rows in a tile of float weights, of one panel and of two
 //   PACKED_ROWS, UNPACKED_ROWS   the same for integer weights, as they lie in memory and once they are unpacked
+//   LOOKAHEAD, WIDE_LOOKAHEAD    the bytes between a weight's prefetch and its use, in a tile of one panel and of two
 //   SIGNED_LEVELS, WIDE_SUMS     whether its dot products take levels of 8 bits as signed, and sum in 32 bits at once
 //   FUSED_MULTIPLY_ADD, BF16_DOTS
 #pragma once

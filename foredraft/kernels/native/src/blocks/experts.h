@@ -141,7 +141,7 @@ class Experts {
 
     // A tile prefetches what follows it in memory, and that is seldom the next chosen expert.
     static void prefetch_start(const Matrix& m, int panel) {
-        for (int64_t at = 0; at < least(LOOKAHEAD, m.panel_bytes); at += 64) __builtin_prefetch(m.data + panel * m.panel_bytes + at, 0, 2);
+        for (int64_t at = 0; at < least<int64_t>(LOOKAHEAD, m.panel_bytes); at += 64) __builtin_prefetch(m.data + panel * m.panel_bytes + at, 0, 2);
     }
 
     void sum_outputs(int row) const {

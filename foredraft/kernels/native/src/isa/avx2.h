@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 constexpr int LANES = 8, REGISTERS = 16, TILE_ROWS = 6, WIDE_ROWS = 2, PACKED_ROWS = 4, UNPACKED_ROWS = 4;
+constexpr int LOOKAHEAD = 2048, WIDE_LOOKAHEAD = 1024;  // on a Zen 3, 4096 makes a pass of one row a tenth slower
 constexpr bool FUSED_MULTIPLY_ADD = true, BF16_DOTS = false;
 
 #include "../kernels.h"

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 constexpr int LANES = 16, REGISTERS = 32, TILE_ROWS = 12, WIDE_ROWS = 3, PACKED_ROWS = 4, UNPACKED_ROWS = 8;
+constexpr int LOOKAHEAD = 4096, WIDE_LOOKAHEAD = 4096;
 constexpr bool FUSED_MULTIPLY_ADD = true;
 
 #include "../kernels.h"

@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 constexpr int LANES = 4, REGISTERS = 32, TILE_ROWS = 12, WIDE_ROWS = 6, PACKED_ROWS = 4, UNPACKED_ROWS = 8;
+constexpr int LOOKAHEAD = 4096, WIDE_LOOKAHEAD = 4096;
 constexpr bool SIGNED_LEVELS = true, WIDE_SUMS = true, FUSED_MULTIPLY_ADD = true;
 
 #include "../kernels.h"

@@ -1,5 +1,6 @@
 // Any CPU: the compiler maps 128-bit vectors to SSE2, NEON or scalars.
 constexpr int LANES = 4, REGISTERS = 16, TILE_ROWS = 4, WIDE_ROWS = 2, PACKED_ROWS = 1, UNPACKED_ROWS = 2;
+constexpr int LOOKAHEAD = 4096, WIDE_LOOKAHEAD = 4096;
 constexpr bool SIGNED_LEVELS = false, WIDE_SUMS = true, FUSED_MULTIPLY_ADD = false;
 constexpr bool BF16_DOTS = true;  // by imitation, as the reference for the CPUs that have them
 
