@@ -13,7 +13,8 @@ from foredraft.candidates.draft import Draft
 from foredraft.candidates.pass_record import PassRecord
 from foredraft.engine import tuning
 from foredraft.engine.budget import Allowance
-from foredraft.engine.guesser import Guesser, Path
+from foredraft.engine.cost import CostCurve
+from foredraft.engine.guesser import Cost, Guesser, Path
 
 Picks = dict[Path, float]
 """One request's nodes in a pass, each after its parent, and the chance that each is accepted."""
@@ -25,13 +26,15 @@ class Passes(PassRecord):
     def __init__(self) -> None:
         super().__init__()
         self._asked: dict[int, dict[Path, int | None]] = {}  # by id(request): its first choice at each path of the step
+        self._curve = CostCurve(1)  # seconds of a lone request's pass, by its rows after the first
 
     def run(self, model: Guesser, drafts: Sequence[Draft], allowance: Allowance, started: float) -> None:
         """Improve the drafts, one pass at a time. The step's drafting began at `started`, by `perf_counter`."""
         self._asked, name = {id(draft.request): {} for draft in drafts}, model.name
+        floors = self._floors(model.cost, allowance)
         for _ in range(model.cost.max_tokens):
             begun = perf_counter()
-            picks = {draft: picked for draft in drafts if (picked := self._pick(model, draft, allowance))}
+            picks = {draft: picked for draft in drafts if (picked := self._pick(model, draft, allowance, floors))}
             if not picks or not self._pays(drafts, picks, allowance, begun - started):
                 return
             answers = model.guess_many({draft.request: list(paths) for draft, paths in picks.items()})
@@ -39,7 +42,10 @@ class Passes(PassRecord):
             for (draft, path), chances in zip(asked, answers, strict=True):
                 draft.overrule(path, name, chances)
                 self._asked[id(draft.request)][path] = max(chances, key=chances.__getitem__, default=None)
-            self.times[len(picks)].record(perf_counter() - begun)
+            seconds = perf_counter() - begun
+            self.times[len(picks)].record(seconds)
+            if len(picks) == 1 and asked[0][1]:  # not a pass with the root, in which a model may also be catching up
+                self._curve.record(len(asked) - 1, seconds)
 
     def judge(self, request_id: int, tokens: Path) -> None:
         """Note how often the model's first choice was the token that the step committed."""
@@ -48,20 +54,29 @@ class Passes(PassRecord):
                 if (choice := choices.get(tokens[:depth])) is not None:
                     self.note(choice == truth)
 
-    def _pick(self, model: Guesser, draft: Draft, allowance: Allowance) -> Picks:
+    def _floors(self, cost: Cost, allowance: Allowance) -> list[float]:
+        """For each row that a request may have in a pass, the least chance of its node.
+
+        A further row saves a whole pass if its node is accepted, so that chance must exceed the share that it adds.
+        """
+        first, curve = cost.min_confidence, self._curve
+        if allowance.wide:
+            return [first * tuning.WIDE_TREE / allowance.nodes] * (allowance.nodes // 3)
+        if allowance.requests > 1:
+            return [first] * tuning.PASS_ROWS
+        if allowance.cost is None or not curve.measured:
+            return [first, *[first * cost.extra_row] * (tuning.PASS_ROWS - 1)]
+        shares = [(curve(row + 1) - curve(row)) / curve(0) for row in range(curve.reach)]
+        return [first, *(max(first * cost.extra_row, min(share, tuning.SURE_ROW)) for share in shares)]
+
+    def _pick(self, model: Guesser, draft: Draft, allowance: Allowance, floors: Sequence[float]) -> Picks:
         """The likeliest nodes that the model hasn't been asked about."""
         tree, paths = draft.grow()
-        cost, request, asked = model.cost, draft.request, self._asked[id(draft.request)]
-        if allowance.wide:
-            rows, floor = allowance.nodes // 3, cost.min_confidence * tuning.WIDE_TREE / allowance.nodes
-            later_floor = floor
-        else:
-            rows, floor = tuning.PASS_ROWS, cost.min_confidence
-            later_floor = floor * cost.extra_row if allowance.requests == 1 else floor
-        depth = min(cost.max_tokens, allowance.nodes, request.remaining - 1)
+        request, asked = draft.request, self._asked[id(draft.request)]
+        depth = min(model.cost.max_tokens, allowance.nodes, request.remaining - 1)
         picks: Picks = {}
         for path, prob in zip([(), *paths], [1.0, *tree.probs], strict=True):
-            if prob < (later_floor if picks else floor) or len(picks) == rows:
+            if len(picks) == len(floors) or prob < floors[len(picks)]:
                 break
             has_parent = not path or path[:-1] in asked or path[:-1] in picks
             if has_parent and path not in asked and len(path) < depth and model.can_guess(request, path, picks):

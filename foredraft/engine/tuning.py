@@ -84,7 +84,9 @@ BEST_CHILD = 0.4
 # When a guesser that costs time per pass is asked
 
 PASS_ROWS = 3
-"""The rows of a draft pass that cost about as much as one."""
+"""A request's rows in a draft pass where their cost isn't measured: in a batch, or under a budget with no clock."""
+SURE_ROW = 0.8
+"""A node this likely joins a pass whatever its row has cost, so that a few slow timings can't bar the row for good."""
 UNTIMED_PASS = 0.3
 """The share of a plain step that a draft pass is assumed to take until it is timed. It is low enough for a trial
 where a pass could pay, and high enough to avoid one in every batch that has no arithmetic to spare."""
