@@ -6,7 +6,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from time import monotonic
 
@@ -20,7 +19,7 @@ from foredraft.engine.guesser import Cost
 from foredraft.engine.request import Request
 from foredraft.engine.target import Target
 
-_EXTRA_ROW = 0.15  # a second row adds a twentieth to the copy's pass, and saves a whole pass if it is right
+_EXTRA_ROW = 0.15  # at best a row adds a twentieth to the copy's pass, and it saves a whole pass if it is right
 
 # Model-written text of a few kinds. The copy's rounding is fitted to the activations that it causes.
 _SAMPLE = """Why were 3 of the town's 12 bridges closed in March?
@@ -99,10 +98,6 @@ class SelfDrafter(NeuralDrafter):
     def start(self, requests: Sequence[Request], allowance: Allowance) -> None:
         if allowance.cost is None:  # a fixed budget's trees must not depend on the clock
             self.continue_setup(math.inf)
-        elif allowance.requests == 1 and self.cost.min_confidence:
-            # Where a second row costs the target much, as it does when it chooses other experts, so it does the copy.
-            second_row = allowance.cost(1) / allowance.cost(0) - 1
-            self.cost = replace(self.cost, extra_row=min(max(second_row / self.cost.min_confidence, _EXTRA_ROW), 1))
         super().start(requests, allowance)
 
     def open_tree(self, request: Request) -> PendingTree | None:

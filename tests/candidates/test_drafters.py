@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 import foredraft
 from foredraft import Allowance, CandidateGenerator, DrafterError, InputError, Target, Tree
-from foredraft.candidates import auto
+from foredraft.candidates import auto, grower, passes
 from foredraft.candidates.lookup import LookupDrafter
 from foredraft.candidates.merged import MergedDrafter
 from foredraft.candidates.model import ModelDrafter
@@ -242,17 +242,19 @@ def test_a_costly_drafter_is_asked_only_when_the_cheap_ones_are_unsure():
         assert tree and ("self" in tree.sources) == asked
 
 
-@pytest.mark.parametrize(("second_row", "widest_pass"), [(0.01, 3), (0.45, 2)])
+@pytest.mark.parametrize(("second_row", "widest_pass"), [(0.01, 7), (0.45, 1)])
 def test_the_copy_takes_doubtful_rows_only_where_they_are_cheap(second_row, widest_pass, monkeypatch):
     backend, drafter, rows = NativeBackend.from_model(tiny_llama(initializer_range=0.3)), SelfDrafter(), []
     drafter.bind(Target(backend))
     drafter.continue_setup(math.inf)
     forward = drafter.backend.forward
     monkeypatch.setattr(drafter.backend, "forward", lambda feeds: rows.append(feeds[0].outputs) or forward(feeds))
+    monkeypatch.setattr(passes, "perf_counter", lambda: sum(1 + second_row * (count - 1) for count in rows))
+    monkeypatch.setattr(grower, "perf_counter", passes.perf_counter)
     allowance = Allowance(16, cost=lambda nodes: 100 * (1 + second_row * nodes**0.3))
-    for token in range(3, 23):
+    for token in 2 * [*range(3, 23)]:
         drafter.propose([Request([token], 100, cache=backend.open())], allowance)
-    assert max(rows) == widest_pass
+    assert max(rows[len(rows) // 2 :]) == widest_pass
 
 
 def test_auto_keeps_to_its_memory_bound(monkeypatch):

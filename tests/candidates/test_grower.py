@@ -1,8 +1,11 @@
 """A plug-in that says what comes after a node is grown, merged and asked as the built-in ones are."""
 
+from itertools import accumulate
+
 import pytest
 
 from foredraft import Allowance, Cost, DrafterError, InputError, NodeDrafter, check_drafter
+from foredraft.candidates import grower, passes
 from foredraft.candidates.forced import WithForced
 from foredraft.candidates.lookup import LookupDrafter
 from foredraft.candidates.merged import MergedDrafter
@@ -65,6 +68,22 @@ def test_a_tables_guesses_share_a_models_pass():
     alone, joined = Table(chain, "pass"), Table(chain, "pass")
     assert propose(alone, Allowance(6)).tokens == propose(MergedDrafter([Table(chain), joined]), Allowance(6)).tokens
     assert [len(paths) for paths in alone.passes] == [1] * 6 and [len(paths) for paths in joined.passes] == [3, 3]
+
+
+@pytest.mark.parametrize("free_rows", [1, 2, 3, 5])
+def test_a_timed_pass_takes_as_many_rows_as_have_been_cheap(free_rows, monkeypatch):
+    """The table's runs have every length up to seven, so passes of every width are on offer."""
+    gaps = set(accumulate(20 * [*range(1, 9)]))
+    table = Table({token: {token + 1: 0.7} for token in range(500) if token not in gaps})
+    model = Table({token: {token + 1: 0.99} for token in range(500)}, "pass")
+    model.cost, drafter = Cost("pass", extra_row=0.1), MergedDrafter([table, model])
+    for module in (grower, passes):
+        monkeypatch.setattr(
+            module, "perf_counter", lambda: sum(1 + max(len(paths) - free_rows, 0) for paths in model.passes)
+        )
+    for token in range(72):
+        drafter.propose([Request([token], 100)], Allowance(16, cost=lambda nodes: 1e9))
+    assert max(len(paths) for paths in model.passes[-60:]) == free_rows
 
 
 def test_a_network_is_not_asked_where_its_guess_would_not_be_verified():

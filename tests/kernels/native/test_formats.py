@@ -137,9 +137,9 @@ def test_the_largest_levels_and_inputs_overflow_no_sum(kind, isa):
     weight = Weight("alike", kind, (256, 256), data)
     with np.errstate(all="ignore"):
         weight = Weight("alike", kind, (-1, 256), data[np.isfinite(weight.floats()).all(-1)])
-    rows = np.repeat(np.float32([[127], [-127]] * 5), 256, 1)
+    rows = np.repeat(np.float32([[127], [-127]] * 10), 256, 1)
     expected, sizes = rows.astype(float) @ weight.floats().T, 127 * np.abs(weight.floats()).sum(-1)
-    for count in (2, 10):
+    for count in (2, 10, 20):
         assert (np.abs(product([weight], rows[:count], isa) - expected[:count]) <= 1e-5 * sizes).all()
 
 
