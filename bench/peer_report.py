@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 COLOURS = {"Foredraft": "#0b6fb8", "llama.cpp": "#d9822b", "OpenVINO": "#7b61a8", "transformers": "#8a8a8a"}
-COLUMNS = ["Model", "Side", "Prompts", "Prefill", "Decode", "End to end", "`auto` over it", "Load, s", "Peak, MB"]
+COLUMNS = ["Model", "Side", "Prompts", "Prefill", "Decode", "End to end", "Load, s", "Peak, MB"]
+LEADS = ["Decode over plain", "End to end", "Decode over the best peer", "Prefill", "End to end"]
 
 
 @dataclass
@@ -21,17 +22,29 @@ class Row:
     def decode(self, side=None):
         return sum(turn["count"] - 1 for turn in self.turns) / self.total("decode", side)
 
+    def prefill(self, side=None):
+        return sum(turn["prompt_size"] for turn in self.turns) / self.total("prefill", side)
+
+    def end_to_end(self, side=None):
+        return sum(turn["count"] for turn in self.turns) / (self.total("prefill", side) + self.total("decode", side))
+
+    def leads(self):
+        """Its speeds over its own plain side's, and over the best of any peer's sides that took turns with it."""
+        sides, plain = self.turns[0]["answers"], f"{self.side.rpartition(' ')[0]} plain"
+        own, peers = [plain] * (plain in sides), [side for side in sides if not side.startswith("Foredraft")]
+        pairs = [(self.decode, own), (self.end_to_end, own)]
+        pairs += [(speed, peers) for speed in (self.decode, self.prefill, self.end_to_end)]
+        return [f"{speed() / max(map(speed, others)):.2f}" if others else "" for speed, others in pairs]
+
     def cells(self):
         last = self.turns[-1]["answers"]
-        auto = next((side for side in last if side.endswith(" auto") and side != self.side), None)
         return [
             self.model.rpartition("/")[2],
             self.side,
             len(self.turns),
-            f"{sum(turn['prompt_size'] for turn in self.turns) / self.total('prefill'):.0f}",
+            f"{self.prefill():.0f}",
             f"{self.decode():.1f}",
-            f"{sum(turn['count'] for turn in self.turns) / (self.total('prefill') + self.total('decode')):.1f}",
-            f"{self.decode(auto) / self.decode():.2f}" if auto else "",
+            f"{self.end_to_end():.1f}",
             f"{last[self.side]['load']:.1f}",
             f"{max(turn['answers'][self.side]['peak'] for turn in self.turns) / 1e6:,.0f}",
         ]
@@ -52,13 +65,23 @@ def rows_of(turns):
 
 def table(turns):
     tokens = {(t["model"], side, t["id"]): answer["tokens"] for t in turns for side, answer in t["answers"].items()}
-    lines = [[*COLUMNS, "Same text as plain"], ["---"] * (len(COLUMNS) + 1)]
+    lines = []
     for row in rows_of(turns):
         plain = f"{row.side.rpartition(' ')[0]} plain"
         pairs = [(tokens.get((row.model, plain, t["id"])), t["answers"][row.side]["tokens"]) for t in row.turns]
         same = [wanted == got for wanted, got in pairs if wanted and row.side != plain]
         lines.append([*row.cells(), f"{sum(same)} of {len(same)}" if same else ""])
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return _markdown([*COLUMNS, "Same text as plain"], lines)
+
+
+def leads(turns):
+    """What each of Foredraft's ways to draft gains."""
+    rows = [row for row in rows_of(turns) if row.side.startswith("Foredraft") and not row.side.endswith(" plain")]
+    return _markdown([*COLUMNS[:2], *LEADS], [[*row.cells()[:2], *row.leads()] for row in rows])
+
+
+def _markdown(header, lines):
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in [header, ["---"] * len(header), *lines])
 
 
 def plot(turns, path):

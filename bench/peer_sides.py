@@ -63,11 +63,13 @@ def transformers_sides(args):
 def llama_sides(args):
     def start(kind, flash, mode, bits):
         flags = ["--flash-attn", flash]
-        if mode == "ngram":
-            flags += ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
-        if mode == "draft":
+        if mode != "plain":
+            flags += ["--spec-type", ",".join(f"{part}-simple" for part in mode.split("+"))]
+        if "ngram" in mode:
+            flags += ["--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3]
+        if "draft" in mode:
             most, least_chance = (2, 0.4) if bits == 16 else (3, 0.6)
-            flags += ["--spec-type", "draft-simple", "--spec-draft-model", _gguf(args, args.draft_model, "Q8_0")]
+            flags += ["--spec-draft-model", _gguf(args, args.draft_model, "Q8_0")]
             flags += ["--spec-draft-n-max", most, "--spec-draft-p-min", least_chance]
         return LlamaServer(args.llama_cpp, _gguf(args, args.model, kind), args.threads, flags)
 
@@ -75,7 +77,7 @@ def llama_sides(args):
         [("F16", 16), ("BF16", 16), ("Q8_0", 8), *((kind, 4) for kind in FOUR_BITS)] if args.llama_cpp else []
     ):
         # Flash attention speeds up its prefill, but can slow its decoding.
-        for flash, mode in product(("on", "off"), ("plain", "ngram", "draft")):
+        for flash, mode in product(("on", "off"), ("plain", "ngram", "draft", "ngram+draft")):
             name = kind if flash == "on" else f"{kind} no-flash"
             yield Side("llama.cpp", name, mode, bits, partial(start, kind, flash, mode, bits))
 

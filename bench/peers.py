@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from peer_report import plot, table
+from peer_report import leads, plot, table
 from peer_sides import all_sides
 
 from foredraft.files.writing import Journal
@@ -99,7 +99,7 @@ def main():
             for group in dict.fromkeys(side.group for side in chosen):
                 compare([side for side in chosen if side.group == group], warm_up, prompts, journal, args)
         turns = list(journal.rows())
-    print(table(turns))
+    print(table(turns), leads(turns), sep="\n\n")
     if args.plot:
         plot(turns, args.plot)
 
