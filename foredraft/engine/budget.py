@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -92,27 +93,45 @@ class FixedBudget(Budget):
         return tree.select(sorted(nodes, key=lambda node: -probs[node])[: self.nodes])
 
 
+class _Account:
+    """What a drafter may still waste, in tokens' worth of time."""
+
+    credit = tuning.MOST_CREDIT / 4
+    _may_excuse = True
+
+    def charge(self, steps: float, requests: int) -> None:
+        """Pay for a call that took this many plain steps. One slow call is charged less, as it may be a warm-up or a
+        pause of the process. Another is only excused once the account has been full again."""
+        self._may_excuse |= self.credit >= tuning.MOST_CREDIT
+        if steps > tuning.SLOW_CALL and self._may_excuse:
+            self._may_excuse, steps = False, tuning.SLOW_CALL
+        self.credit -= requests * steps
+
+    def end_step(self, earned: float, requests: int) -> None:
+        credit = self.credit + earned + requests * tuning.TOLERANCE
+        self.credit = min(max(credit, -requests * tuning.MOST_DEBT), tuning.MOST_CREDIT)
+
+
 class MeasuredBudget(Budget):
     """Verifies the count of nodes that maximises expected tokens over measured time.
 
-    The drafter has an account, in tokens' worth of time: it earns the time that its nodes save, pays
-    for the time that it takes, and is given a small share of every step. In debt it is left out. So one
-    that doesn't pay wastes a bounded share of the run, and is still probed now and then.
+    The drafter has an account: it earns the time that its nodes save, pays for the time that it takes,
+    and is given a small share of every step. In debt it is left out. So one that doesn't pay wastes a
+    bounded share of the run, and is still probed now and then.
     """
 
     def __init__(self, expert_share: float = 1.0) -> None:
         self._expert_share = expert_share
         self._curves: dict[int, CostCurve] = {}  # by the number of requests
         self._calibration = Calibration()
-        self._credit = tuning.MOST_CREDIT / 4
-        self._may_excuse = True
+        self._accounts: dict[int, _Account] = defaultdict(_Account)
         self._margin: float | None = None  # what an accepted node earns in this step; None if nobody drafted
         self._choices = 0
 
     def allow(self, requests: int, prefill_rows: int) -> Allowance | None:
         curve = self._curves.get(requests)
         # A pass with a prompt in it has no idle arithmetic to spend on guesses.
-        if curve is None or not curve.measured or prefill_rows or self._credit < 0:
+        if curve is None or not curve.measured or prefill_rows or self._account(requests).credit < 0:
             return None
         price = (curve(8) / curve(0) - 1) / 8 * requests  # of a typical node, in tokens
         return Allowance(tuning.OFFERED_NODES, requests, curve, min_prob=min(max(price / 2, tuning.HOPELESS), 0.5))
@@ -143,9 +162,10 @@ class MeasuredBudget(Budget):
         others = (0, count + 1, (rows + 1) // 2 - requests, count - 1, count + 1, 2 * rows - requests, count - 1)
         other = min(max(others[turn % len(others)], 0), len(probs))
         loss = max(_gain(curve, probs[:count], requests) - _gain(curve, probs[:other], requests), 0)
-        if self._credit - loss < tuning.MOST_CREDIT / 4:
+        account = self._account(requests)
+        if account.credit - loss < tuning.MOST_CREDIT / 4:
             return count
-        self._credit -= loss
+        account.credit -= loss
         return other
 
     def record(self, step: Step) -> None:
@@ -160,21 +180,15 @@ class MeasuredBudget(Budget):
             self._curves[requests] = CostCurve(requests, self._expert_share)
         curve = self._curves[requests]
         curve.record(sum(len(entry.tree) for entry in step.verified), step.verify_time)
+        account, accepted = self._account(requests), sum(len(entry.path) for entry in step.verified)
         if margin is not None:
-            accepted = sum(len(entry.path) for entry in step.verified)
-            self._credit += margin * accepted - requests * self._charge(step.draft_time / curve(0))
-        self._credit = min(
-            max(self._credit + requests * tuning.TOLERANCE, -requests * tuning.MOST_DEBT), tuning.MOST_CREDIT
-        )
+            account.charge(step.draft_time / curve(0), requests)
+        account.end_step((margin or 0.0) * accepted, requests)
 
-    def _charge(self, steps: float) -> float:
-        """What a call costs the account. One slow call is charged less, as it may be a warm-up or a pause of the
-        process. Another is only excused once the account has been full again."""
-        self._may_excuse |= self._credit >= tuning.MOST_CREDIT
-        if steps > tuning.SLOW_CALL and self._may_excuse:
-            self._may_excuse = False
-            return tuning.SLOW_CALL
-        return steps
+    def _account(self, requests: int) -> _Account:
+        """Batches of 1, 2 to 3, 4 to 7 and so on have an account each. With only one, a full batch would waste what
+        lone requests had saved, and leave its debts to them."""
+        return self._accounts[requests.bit_length()]
 
 
 class FrozenBudget(Budget):

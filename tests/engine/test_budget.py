@@ -109,6 +109,22 @@ class TestNeverSlower:
     def test_good_guesses_are_not_verified_where_rows_cost_too_much(self, simulate):
         assert simulate(ToyDrafter(0.6), steep).speedup > 0.97
 
+    def test_a_full_batch_does_not_waste_what_lone_requests_saved(self, monkeypatch):
+        class Slow(ToyDrafter):
+            def draft(self, tokens, budget):
+                machine.now += 0.1
+                return super().draft(tokens, budget)
+
+        machine, alone, together = Machine(lambda rows: max(1, rows / 4), lambda _: 1), [], []
+        monkeypatch.setattr("foredraft.engine.loop.perf_counter", lambda: machine.now)
+        loop = toy_loop(Slow(0.7, 4), MeasuredBudget(), backend=machine, batch_size=8)
+        for _ in range(8):
+            for requests, seconds in ((1, alone), (8, together)):
+                started = machine.now
+                list(loop.run(Request([1], 50) for _ in range(requests)))
+                seconds.append(machine.now - started)
+        assert sum(alone[4:]) < 0.6 * 4 * 50 and sum(together[4:]) < 1.02 * 4 * 50 * machine.cost(8)
+
 
 class TestAsFastAsItCanBe:
     @pytest.mark.parametrize("cost", [flat, linear, staircase, experts])
