@@ -16,6 +16,11 @@ class Row:
     turns: list
     """The journal's lines in which it took part."""
 
+    @property
+    def plain(self):
+        """The side that runs the same program and format without drafting."""
+        return f"{self.side.rpartition(' ')[0]} plain"
+
     def total(self, field, side=None):
         return sum(turn["answers"][side or self.side][field] for turn in self.turns)
 
@@ -30,8 +35,9 @@ class Row:
 
     def leads(self):
         """Its speeds over its own plain side's, and over the best of any peer's sides that took turns with it."""
-        sides, plain = self.turns[0]["answers"], f"{self.side.rpartition(' ')[0]} plain"
-        own, peers = [plain] * (plain in sides), [side for side in sides if not side.startswith("Foredraft")]
+        sides = self.turns[0]["answers"]
+        own = [side for side in sides if side == self.plain]
+        peers = [side for side in sides if not side.startswith("Foredraft")]
         pairs = [(self.decode, own), (self.end_to_end, own)]
         pairs += [(speed, peers) for speed in (self.decode, self.prefill, self.end_to_end)]
         return [f"{speed() / max(map(speed, others)):.2f}" if others else "" for speed, others in pairs]
@@ -67,16 +73,15 @@ def table(turns):
     tokens = {(t["model"], side, t["id"]): answer["tokens"] for t in turns for side, answer in t["answers"].items()}
     lines = []
     for row in rows_of(turns):
-        plain = f"{row.side.rpartition(' ')[0]} plain"
-        pairs = [(tokens.get((row.model, plain, t["id"])), t["answers"][row.side]["tokens"]) for t in row.turns]
-        same = [wanted == got for wanted, got in pairs if wanted and row.side != plain]
+        pairs = [(tokens.get((row.model, row.plain, t["id"])), t["answers"][row.side]["tokens"]) for t in row.turns]
+        same = [wanted == got for wanted, got in pairs if wanted and row.side != row.plain]
         lines.append([*row.cells(), f"{sum(same)} of {len(same)}" if same else ""])
     return _markdown([*COLUMNS, "Same text as plain"], lines)
 
 
 def leads(turns):
     """What each of Foredraft's ways to draft gains."""
-    rows = [row for row in rows_of(turns) if row.side.startswith("Foredraft") and not row.side.endswith(" plain")]
+    rows = [row for row in rows_of(turns) if row.side.startswith("Foredraft") and row.side != row.plain]
     return _markdown([*COLUMNS[:2], *LEADS], [[*row.cells()[:2], *row.leads()] for row in rows])
 
 
